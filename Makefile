@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install demo test lint horovod
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/uniter demo --output_dir $(DEMO_DIR)
+
+test: lint horovod
+	$(BIN)/pytest -n 2 --dist worksteal
+
+# mypy finds `model/` and `config/` under their installed names through these links.
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/mypy
+	ln -sfn ../../model build/mypy/uniter_model
+	ln -sfn ../../config build/mypy/uniter_config
+	MYPYPATH=build/mypy $(BIN)/mypy -p uniter -p uniter_data -p uniter_model -p benchmarks
+
+# Status 3 means no compiler: the Horovod tests then skip, which CI does not allow.
+horovod: .venv/dev-installed
+	PYTHON=$(BIN)/python scripts/install_horovod.sh || { [ $$? = 3 ] && [ -z "$$CI" ]; }
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Model sizes and run recipes, shipped with the package."""

@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Build Horovod against the installed torch, cache the wheel, and install it.
+#
+#   PYTHON                  the interpreter to install into (default: python)
+#   UNITER_CACHE            where wheels are kept (default: ~/.cache/uniter-pretrain)
+#   HOROVOD_GPU_OPERATIONS  set to NCCL for a GPU build; other HOROVOD_* variables pass through
+#
+# Exits with status 3 when a build is needed and there is no C++ compiler.
+set -euo pipefail
+
+version=0.28.1
+python=${PYTHON:-python}
+cache=${UNITER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/uniter-pretrain}
+
+# The extension only loads in the torch and Python that it was compiled for.
+target=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
+print(m.version("torch"), sys.implementation.cache_tag, sysconfig.get_platform(), sep="-")')
+wheel_dir=$cache/horovod-$version-torch$target-${HOROVOD_GPU_OPERATIONS:-cpu}
+
+patch_source() {
+    # Gloo needs C++17 to link, and torch's headers need C++20.
+    sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' CMakeLists.txt
+    sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' horovod/torch/CMakeLists.txt
+}
+
+build_wheel() {
+    if ! command -v "${CXX:-c++}" >/dev/null; then
+        echo "Horovod needs a C++ compiler: install g++ and run $0 again." >&2
+        exit 3
+    fi
+    echo "Building Horovod $version (about six minutes on two cores) into $wheel_dir"
+    "$python" -m pip install --quiet setuptools wheel packaging
+    mkdir -p "$cache"
+    work=$(mktemp -d "$cache/build.XXXXXX")
+    trap 'rm -rf "$work"' EXIT
+    if ! command -v cmake >/dev/null; then
+        "$python" -m pip install --quiet --target "$work/tools" 'cmake<4'
+        export PATH=$work/tools/cmake/data/bin:$PATH
+    fi
+
+    export HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1
+    export HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1
+    # The bundled Gloo asks for CMake 2.8, which CMake 4 refuses without this.
+    export CMAKE_POLICY_VERSION_MINIMUM=3.5
+    export MAKEFLAGS=-j${MAX_JOBS:-$(nproc)}
+
+    "$python" -m pip download --quiet --no-deps --no-binary horovod --no-build-isolation \
+        --dest "$work" "horovod==$version"
+    tar -xzf "$work/horovod-$version.tar.gz" -C "$work"
+    (cd "$work/horovod-$version" && patch_source)
+    "$python" -m pip wheel --no-deps --no-build-isolation --wheel-dir "$work/wheel" \
+        "$work/horovod-$version"
+    mv -T "$work/wheel" "$wheel_dir"
+}
+
+[ -d "$wheel_dir" ] || build_wheel
+"$python" -m pip install --quiet "$wheel_dir"/horovod-*.whl
+if ! "$python" -c 'import horovod.torch as hvd; hvd.init' 2>/dev/null; then
+    # A Horovod of the same version, built for another torch, was already installed.
+    "$python" -m pip install --quiet --force-reinstall --no-deps "$wheel_dir"/horovod-*.whl
+    "$python" -c 'import horovod.torch as hvd; hvd.init'
+fi
+echo "Horovod $version is installed."

@@ -1,0 +1,64 @@
+"""UNITER's databases, datasets, collators and batching."""
+
+from uniter_data.batching.gather import get_gather_index
+from uniter_data.batching.packing import Batch, Row, pack_rows
+from uniter_data.batching.padding import expand_tensors, pad_tensors, stack_pad_tensors
+from uniter_data.batching.sampler import TokenBucketSampler
+from uniter_data.datasets.base import (
+    ConcatDatasetWithLens,
+    DetectFeatTxtTokDataset,
+    RowDataset,
+    TxtTokDataset,
+    get_ids_and_lens,
+)
+from uniter_data.datasets.masking import eval_gather_inds, eval_mask, random_word
+from uniter_data.datasets.mlm import BlindMlmDataset, MlmDataset, mlm_blind_collate, mlm_collate
+from uniter_data.datasets.mlm_eval import (
+    BlindMlmEvalDataset,
+    MlmEvalDataset,
+    mlm_blind_eval_collate,
+    mlm_eval_collate,
+)
+from uniter_data.errors import InputError
+from uniter_data.storage.image_db import DetectFeatLmdb, ImageLmdbGroup, Regions
+from uniter_data.storage.image_layout import RegionRule
+from uniter_data.storage.image_writer import DetectFeatLmdbWriter
+from uniter_data.storage.text_db import TxtTokLmdb
+from uniter_data.storage.text_writer import TxtTokLmdbWriter
+from uniter_data.vocabulary import Vocabulary
+
+__all__ = [
+    "Batch",
+    "BlindMlmDataset",
+    "BlindMlmEvalDataset",
+    "ConcatDatasetWithLens",
+    "DetectFeatLmdb",
+    "DetectFeatLmdbWriter",
+    "DetectFeatTxtTokDataset",
+    "ImageLmdbGroup",
+    "InputError",
+    "MlmDataset",
+    "MlmEvalDataset",
+    "RegionRule",
+    "Regions",
+    "Row",
+    "RowDataset",
+    "TokenBucketSampler",
+    "TxtTokDataset",
+    "TxtTokLmdb",
+    "TxtTokLmdbWriter",
+    "Vocabulary",
+    "eval_gather_inds",
+    "eval_mask",
+    "expand_tensors",
+    "get_gather_index",
+    "get_ids_and_lens",
+    "mlm_blind_collate",
+    "mlm_blind_eval_collate",
+    "mlm_collate",
+    "mlm_eval_collate",
+    "pack_rows",
+    "pad_tensors",
+    "random_word",
+    "stack_pad_tensors",
+]

@@ -1,0 +1,1 @@
+"""From examples to batches: plans, gather indices, packing and padding."""

@@ -1,0 +1,97 @@
+"""The unpadded batch that training uses, whatever the task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniter_data.batching.gather import concat_ranges, joined_order, starts
+from uniter_data.storage.image_db import Regions
+
+Batch = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence for the encoder: L text tokens, then R regions."""
+
+    input_ids: np.ndarray  # (L,), with CLS and SEP
+    regions: Regions | None = None  # rows that share this object share its storage in the batch
+    outputs: np.ndarray | None = None  # (N,) ascending positions that the loss reads; None: all
+    targets: np.ndarray | None = None  # joined along the first axis into batch["targets"]
+    region_mask: np.ndarray | None = None  # (R,) bool: features to hide
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # joined like `targets`
+
+
+def box_features(boxes: np.ndarray) -> np.ndarray:
+    """(R, 6) → float32 (R, 7), with the area last."""
+    boxes = boxes.astype(np.float32)
+    return np.concatenate([boxes, boxes[:, 4:5] * boxes[:, 5:6]], axis=1)
+
+
+def pack_rows(rows: Sequence[Row]) -> Batch:
+    """Lay `rows` end to end. docs/python.md lists the keys of the result."""
+    txt_lens = np.array([len(row.input_ids) for row in rows])
+    num_bbs = np.array([len(row.regions or ()) for row in rows])
+    row_lens = txt_lens + num_bbs
+    batch: Batch = {
+        "token_ids": np.concatenate([row.input_ids for row in rows], dtype=np.int64),
+        "token_positions": concat_ranges(0, txt_lens),
+        "txt_lens": txt_lens,
+        "row_lens": row_lens,
+        "max_txt_len": int(txt_lens.max()),
+        "max_num_bb": int(num_bbs.max()),
+        "max_row_len": int(row_lens.max()),
+    }
+    if num_bbs.any():
+        img_starts = txt_lens.sum() + _store_regions(rows, batch)
+        batch["token_source"] = joined_order(starts(txt_lens), txt_lens, img_starts, num_bbs)
+    if outputs := [row.outputs for row in rows if row.outputs is not None]:
+        counts = np.array([len(positions) for positions in outputs])
+        batch["outputs"] = np.concatenate(outputs) + np.repeat(starts(row_lens), counts)
+        batch["max_outputs"] = int(counts.max())
+    if targets := [row.targets for row in rows if row.targets is not None]:
+        batch["targets"] = np.concatenate(targets)
+    for name in rows[0].extras:
+        batch[name] = np.concatenate([row.extras[name] for row in rows])
+    return {
+        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in batch.items()
+    }
+
+
+def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
+    """Add each distinct image to `batch` once; returns (B,), where each row's regions begin."""
+    images: list[Regions] = []
+    masks: list[np.ndarray] = []
+    start_of: dict[int, int] = {}
+    img_starts = np.zeros(len(rows), np.int64)
+    total = 0
+    for number, row in enumerate(rows):
+        if row.regions is None:
+            continue
+        if id(row.regions) not in start_of or row.region_mask is not None:
+            start_of[id(row.regions)] = total
+            total += len(row.regions)
+            images.append(row.regions)
+            if row.region_mask is not None:
+                masks.append(row.region_mask)
+        img_starts[number] = start_of[id(row.regions)]
+    batch["region_features"] = _join_features([image.features for image in images], total)
+    batch["region_boxes"] = box_features(np.concatenate([image.boxes for image in images]))
+    if masks:
+        batch["region_mask"] = np.concatenate(masks)
+    return img_starts
+
+
+def _join_features(features: list[np.ndarray], total: int) -> torch.Tensor:
+    if torch.utils.data.get_worker_info() is None:
+        return torch.from_numpy(np.concatenate(features))
+    # Writing straight into shared memory saves the worker a second copy of the largest tensor.
+    like = torch.from_numpy(features[0][:0].copy())
+    storage = torch.UntypedStorage._new_shared(total * like.shape[1] * like.element_size())
+    joined = like.set_(storage, 0, (total, like.shape[1]))
+    np.concatenate(features, out=joined.numpy())
+    return joined

@@ -1,0 +1,1 @@
+"""Datasets, each beside its collator."""

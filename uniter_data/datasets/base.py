@@ -1,0 +1,189 @@
+"""What all datasets share: captions, their images, and the interface that the trainer uses."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset
+
+from uniter_data.batching.packing import Row, box_features
+from uniter_data.errors import InputError
+from uniter_data.randomness import fresh_seed
+from uniter_data.storage.image_db import DetectFeatLmdb, Regions
+from uniter_data.storage.text_db import TxtTokLmdb
+
+Index = int | tuple[int, int]  # an index, or an index with the seed of its random draws
+
+
+class RowDataset(Dataset):
+    """A dataset that the trainer can batch. All of its randomness comes from `seed`."""
+
+    def sizes(self, seed: int) -> np.ndarray:
+        """(N,): the tokens that each example takes, with CLS, SEP and regions."""
+        raise NotImplementedError
+
+    def row(self, index: int, seed: int) -> Row:
+        raise NotImplementedError
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        """Override this in place of `row` to prepare a whole batch at once."""
+        return [self.row(index, seed) for index in indices.tolist()]
+
+    def describe(self, index: int) -> str:
+        """Names an example in a message."""
+        return f"example {index}"
+
+    def _split_index(self, index: Index) -> tuple[int, int]:
+        index, seed = index if isinstance(index, tuple) else (index, fresh_seed())
+        return range(len(self))[index], seed  # type: ignore[arg-type]
+
+
+class TxtTokDataset(RowDataset):
+    """Captions alone. An item is the text record."""
+
+    def __init__(self, txt_db: TxtTokLmdb) -> None:
+        self.txt_db = txt_db
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return list(self.txt_db.caption_ids)
+
+    @cached_property
+    def lens(self) -> list[int]:
+        return (self._stored_sizes() - 2).tolist()
+
+    def __len__(self) -> int:
+        # A subclass may have replaced `ids`; otherwise the list need not be built.
+        return len(self.ids) if "ids" in vars(self) else len(self.txt_db)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.txt_db[self.caption_id(self._split_index(index)[0])]
+
+    def caption_id(self, index: int) -> str:
+        return self.ids[index] if "ids" in vars(self) else self.txt_db.caption_ids[index]
+
+    def tokens(self, index: int) -> list[int]:
+        """The caption's ids, without CLS and SEP."""
+        return self.txt_db[self.caption_id(index)]["input_ids"]
+
+    def framed(self, tokens: Iterable[int]) -> np.ndarray:
+        """`tokens` between CLS and SEP."""
+        return np.array([self.txt_db.cls_, *tokens, self.txt_db.sep])
+
+    def regions(self, index: int) -> Regions | None:
+        return None
+
+    def sizes(self, seed: int) -> np.ndarray:
+        return self._stored_sizes()
+
+    def _stored_sizes(self) -> np.ndarray:
+        return self.txt_db.caption_lens + 2
+
+    def describe(self, index: int) -> str:
+        return f"caption {self.caption_id(index)!r} of {self.txt_db.db_dir}"
+
+
+class DetectFeatTxtTokDataset(TxtTokDataset):
+    """Captions with their images. An item is the text record; subclasses add the rest."""
+
+    def __init__(self, txt_db: TxtTokLmdb, img_db: DetectFeatLmdb) -> None:
+        super().__init__(txt_db)
+        self.img_db = img_db
+        self.image_keys, self.image_of = txt_db.image_index
+        absent = [number for number, key in enumerate(self.image_keys) if key not in img_db]
+        if absent:
+            caption = self.describe(int((self.image_of == absent[0]).argmax()))
+            raise InputError(
+                f"The {caption} names the image {self.image_keys[absent[0]]!r}, which is not in "
+                f"{img_db.img_dir} ({len(absent):,} of {len(self.image_keys):,} images are absent). "
+                "Name the matching image database, or run `uniter prepare-text` with --img_db."
+            )
+        self.region_counts = np.fromiter(map(img_db.count, self.image_keys), np.int32)
+
+    def image(self, number: int, soft_labels: bool = False) -> Regions:
+        """The regions of `image_keys[number]`."""
+        return self.img_db.regions(self.image_keys[number], self.region_counts[number], soft_labels)
+
+    def regions(self, index: int, soft_labels: bool = False) -> Regions:
+        if "ids" in vars(self):
+            return self.img_db.regions(self.txt_db[self.ids[index]]["img_fname"], None, soft_labels)
+        return self.image(self.image_of[index], soft_labels)
+
+    def _stored_sizes(self) -> np.ndarray:
+        return self.txt_db.caption_lens + 2 + self.region_counts[self.image_of]
+
+    def _get_img_feat(self, fname: str) -> tuple[Tensor, Tensor, int]:
+        """Float32 features (R, d), boxes (R, 7), and R."""
+        regions = self.img_db.regions(fname)
+        return *region_tensors(regions), len(regions)
+
+
+def region_tensors(regions: Regions) -> tuple[Tensor, Tensor]:
+    """Float32 features (R, d) and boxes (R, 7)."""
+    features = torch.from_numpy(regions.features.copy()).float()
+    return features, torch.from_numpy(box_features(regions.boxes))
+
+
+def item_inputs(input_ids: np.ndarray, regions: Regions | None) -> tuple[Tensor, ...]:
+    """The fields that an item begins with: ids, any features and boxes, and `attn_masks`.
+
+    input_ids: (L,) or (k, L).
+    """
+    attn_masks = torch.ones(input_ids.shape[-1] + len(regions or ()), dtype=torch.long)
+    return torch.from_numpy(input_ids), *(region_tensors(regions) if regions else ()), attn_masks
+
+
+def get_ids_and_lens(txt_db: TxtTokLmdb) -> tuple[list[int], list[str]]:
+    """The captions' lengths and ids, in that order."""
+    return txt_db.caption_lens.tolist(), list(txt_db.caption_ids)
+
+
+class ConcatDatasetWithLens(ConcatDataset, RowDataset):
+    """Several datasets as one, with their `lens` joined."""
+
+    datasets: list[Any]
+
+    @property
+    def lens(self) -> list[int]:
+        return [length for dataset in self.datasets for length in dataset.lens]
+
+    @property
+    def ids(self) -> list[str]:
+        return [id_ for dataset in self.datasets for id_ in dataset.ids]
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, tuple):
+            return super().__getitem__(index)
+        index, seed = self._split_index(index)
+        part, local = self._locate(index)
+        return self.datasets[part][int(local), seed + int(part)]
+
+    def new_epoch(self) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "new_epoch"):
+                dataset.new_epoch()
+
+    def sizes(self, seed: int) -> np.ndarray:
+        return np.concatenate(
+            [dataset.sizes(seed + part) for part, dataset in enumerate(self.datasets)]
+        )
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        """Grouped by the dataset that they come from."""
+        parts, local = self._locate(indices)
+        return [
+            row
+            for part in np.unique(parts).tolist()
+            for row in self.datasets[part].rows(local[parts == part], seed + part)
+        ]
+
+    def describe(self, index: int) -> str:
+        part, local = self._locate(index)
+        return self.datasets[part].describe(int(local))
+
+    def _locate(self, indices: int | Sequence[int] | np.ndarray) -> tuple[Any, Any]:
+        parts = np.searchsorted(self.cumulative_sizes, indices, side="right")
+        return parts, indices - np.array([0, *self.cumulative_sizes])[parts]

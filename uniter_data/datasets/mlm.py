@@ -1,0 +1,94 @@
+"""Masked language modelling, with regions and blind."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniter_data.batching.gather import concat_ranges, starts
+from uniter_data.batching.packing import Batch, Row
+from uniter_data.batching.padding import Item, pad_id_of, pad_inputs, pad_tensors
+from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, TxtTokDataset, item_inputs
+from uniter_data.datasets.masking import IGNORED, MLM_PROB, mask_tokens, random_word
+from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.storage.text_db import TxtTokLmdb
+
+
+class _MaskedCaptions(TxtTokDataset):
+    mlm_prob: float
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        captions = [self.tokens(index) for index in indices.tolist()]
+        lens = np.array([len(caption) for caption in captions])
+        tokens = np.fromiter(chain.from_iterable(captions), np.int64)
+        masked, labels = mask_tokens(
+            tokens, lens, indices, self.txt_db.v_range, self.txt_db.mask, self.mlm_prob, seed
+        )
+        firsts = starts(lens + 2)
+        input_ids = np.full(len(tokens) + 2 * len(lens), self.txt_db.sep)
+        input_ids[firsts] = self.txt_db.cls_
+        input_ids[concat_ranges(firsts + 1, lens)] = masked
+
+        chosen = np.flatnonzero(labels != IGNORED)
+        outputs, targets = concat_ranges(1, lens)[chosen], labels[chosen]
+        text_cuts = [*firsts.tolist(), len(input_ids)]
+        cuts = [*np.searchsorted(chosen, starts(lens)).tolist(), len(chosen)]
+        return [
+            Row(
+                input_ids[text_cuts[number] : text_cuts[number + 1]],
+                self.regions(index),
+                outputs[cuts[number] : cuts[number + 1]],
+                targets[cuts[number] : cuts[number + 1]],
+            )
+            for number, index in enumerate(indices.tolist())
+        ]
+
+    def __getitem__(self, index: Index) -> Item:
+        position, seed = self._split_index(index)
+        if isinstance(index, tuple):
+            (row,) = self.rows(np.array([position]), seed)
+            input_ids, labels = row.input_ids, np.full_like(row.input_ids, IGNORED)
+            labels[row.outputs] = row.targets
+        else:  # subclasses override create_mlm_io to mask in their own way
+            input_ids, labels = map(np.asarray, self.create_mlm_io(self.tokens(position)))
+        inputs = item_inputs(input_ids, self.regions(position))
+        return Item.of(self.txt_db.pad, *inputs, torch.from_numpy(labels))
+
+    def create_mlm_io(self, input_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Freshly masked ids (L,) between CLS and SEP, and their labels (L,)."""
+        masked, labels = random_word(
+            input_ids, self.txt_db.v_range, self.txt_db.mask, probability=self.mlm_prob
+        )
+        return self.txt_db.combine_inputs(masked), torch.tensor([IGNORED, *labels, IGNORED])
+
+
+class MlmDataset(_MaskedCaptions, DetectFeatTxtTokDataset):
+    """Items: input_ids (L), img_feat (R, d), img_pos_feat (R, 7), attn_masks (L+R), txt_labels."""
+
+    def __init__(
+        self, txt_db: TxtTokLmdb, img_db: DetectFeatLmdb, mlm_prob: float = MLM_PROB
+    ) -> None:
+        super().__init__(txt_db, img_db)
+        self.mlm_prob = mlm_prob
+
+
+class BlindMlmDataset(_MaskedCaptions):
+    """Items: input_ids (L), attn_masks (L), txt_labels (L)."""
+
+    def __init__(self, txt_db: TxtTokLmdb, mlm_prob: float = MLM_PROB) -> None:
+        super().__init__(txt_db)
+        self.mlm_prob = mlm_prob
+
+
+def mlm_collate(inputs: Sequence[tuple]) -> Batch:
+    input_ids, img_feats, img_pos_feats, attn_masks, labels = zip(*inputs)
+    batch = pad_inputs(pad_id_of(inputs), input_ids, attn_masks, img_feats, img_pos_feats)
+    return {**batch, "txt_labels": pad_tensors(labels, pad=IGNORED)}
+
+
+def mlm_blind_collate(inputs: Sequence[tuple]) -> Batch:
+    input_ids, attn_masks, labels = zip(*inputs)
+    batch = pad_inputs(pad_id_of(inputs), input_ids, attn_masks)
+    return {**batch, "txt_labels": pad_tensors(labels, pad=IGNORED)}

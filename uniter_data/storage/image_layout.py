@@ -1,0 +1,86 @@
+"""The names that an image database's LMDB folder can have, and what each means."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from uniter_data.errors import InputError
+
+_COMPRESSED = "_compressed"
+
+
+@dataclass(frozen=True)
+class RegionRule:
+    """How many of an image's regions are used. `conf_th` -1 means the first `num_bb`."""
+
+    conf_th: float = 0.2
+    max_bb: int = 100
+    min_bb: int = 10
+    num_bb: int = 36
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.conf_th == -1
+
+    @property
+    def folder_name(self) -> str:
+        return f"feat_{self._suffix}"
+
+    @property
+    def count_file(self) -> str:
+        return f"nbb_{self._suffix}.json"
+
+    @property
+    def _suffix(self) -> str:
+        if self.is_fixed:
+            return f"numbb{self.num_bb}"
+        return f"th{self.conf_th}_max{self.max_bb}_min{self.min_bb}"
+
+    def count(self, rows: int, conf: np.ndarray | None) -> int:
+        """The regions to use of a record with `rows` of them. conf: (rows, 1)."""
+        if self.is_fixed:
+            return min(rows, self.num_bb)
+        confident = rows if conf is None else int((conf > self.conf_th).sum())
+        return min(rows, self.max_bb, max(self.min_bb, confident))
+
+
+def find_lmdb(img_dir: Path, rule: RegionRule, compress: bool | None) -> tuple[Path, RegionRule]:
+    """The LMDB folder to open, and the rule that holds for it."""
+    if not img_dir.is_dir():
+        raise InputError(f"The image database {img_dir} is not a folder. Check the path.")
+    suffixes = {None: ["", _COMPRESSED], False: [""], True: [_COMPRESSED]}[compress]
+    wanted = [name + suffix for name in (rule.folder_name, "all") for suffix in suffixes]
+    present = sorted(file.parent.name for file in img_dir.glob("*/data.mdb"))
+    for name in wanted:
+        if name in present:
+            return img_dir / name, rule
+    if len(present) == 1 and rule == RegionRule() and compress is None:
+        return img_dir / present[0], _rule_in_name(present[0])
+    if present:
+        raise InputError(
+            f"{img_dir} holds {', '.join(present)}, but not {wanted[0]}. "
+            "Set conf_th, max_bb, min_bb, num_bb and compressed_db to match one of them."
+        )
+    fix = "Check the path, or copy the database again."
+    if (img_dir / "data.mdb").exists():
+        fix = "Name the folder above this one, unless it is a text database."
+    raise InputError(f"{img_dir} is not an image database: no {wanted[0]}/data.mdb. {fix}")
+
+
+def is_compressed(folder: Path) -> bool:
+    return folder.name.endswith(_COMPRESSED)
+
+
+def lmdb_name(rule: RegionRule, keep_all: bool, compress: bool) -> str:
+    return ("all" if keep_all else rule.folder_name) + (_COMPRESSED if compress else "")
+
+
+def _rule_in_name(name: str) -> RegionRule:
+    if match := re.match(r"feat_th(\d+(?:\.\d+)?)_max(\d+)_min(\d+)", name):
+        conf_th = float(match[1]) if "." in match[1] else int(match[1])
+        return RegionRule(conf_th, int(match[2]), int(match[3]))
+    if match := re.match(r"feat_numbb(\d+)", name):
+        return replace(RegionRule(), conf_th=-1, num_bb=int(match[1]))
+    return RegionRule()

@@ -1,0 +1,161 @@
+"""Which tokenizer made a database's ids, and its special tokens."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from uniter_data.errors import InputError
+from uniter_data.tokenization import find_tokenizer, load_tokenizer
+
+_NAME_KEYS = ("tokenizer", "toker", "bert")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+@dataclass
+class Vocabulary:
+    """Usable without the tokenizer itself, which a UNITER database only names."""
+
+    name: str | None
+    cls: int
+    sep: int
+    mask: int
+    unk: int | None
+    pad: int
+    v_range: tuple[int, int]  # half-open; random replacements come from here
+    size: int
+    recorded_hash: str | None = None
+    folder: Path | None = field(default=None, compare=False)  # holds the tokenizer's files
+
+    @classmethod
+    def from_meta(cls, meta: Mapping[str, Any], source: Path, folder: Path) -> Self:
+        try:
+            specials = [int(meta[key]) for key in ("CLS", "SEP", "MASK")]
+            low, high = map(int, meta["v_range"])
+            pad = int(meta.get("PAD", 0))
+            if not 0 <= low < high:
+                raise ValueError("v_range is empty")
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{source} needs the ids CLS, SEP and MASK, and v_range as [low, high] "
+                f"({error!r}). Correct it, or rebuild the database."
+            ) from None
+        return cls(
+            name=next((meta[key] for key in _NAME_KEYS if meta.get(key)), None),
+            cls=specials[0],
+            sep=specials[1],
+            mask=specials[2],
+            unk=meta.get("UNK"),
+            pad=pad,
+            v_range=(low, high),
+            size=meta.get("vocab_size") or max(high, max(*specials, pad) + 1),
+            recorded_hash=meta.get("vocab_hash"),
+            folder=folder.resolve() if (folder / "tokenizer.json").exists() else None,
+        )
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Any, name: str) -> Self:
+        """For a Hugging Face tokenizer. A missing mask token is recorded as -1."""
+        end = _first_set(tokenizer.sep_token_id, tokenizer.eos_token_id)
+        if end is None:
+            raise InputError(f"The tokenizer {name} has no SEP or end token. Choose another.")
+        vocabulary = cls(
+            name=name,
+            cls=_first_set(tokenizer.cls_token_id, tokenizer.bos_token_id, end),
+            sep=end,
+            mask=_first_set(tokenizer.mask_token_id, -1),
+            unk=tokenizer.unk_token_id,
+            pad=_first_set(tokenizer.pad_token_id, end),
+            v_range=_longest_ordinary_range(tokenizer),
+            size=max(tokenizer.get_vocab().values()) + 1,
+            recorded_hash=_hash(tokenizer),
+        )
+        vocabulary.tokenizer = tokenizer
+        return vocabulary
+
+    @classmethod
+    def load(cls, name: str | os.PathLike[str]) -> Self:
+        """From a Hugging Face tokenizer's name or folder."""
+        return cls.from_tokenizer(load_tokenizer(str(name)), str(name))
+
+    def to_meta(self) -> dict[str, Any]:
+        return {
+            **dict.fromkeys(_NAME_KEYS, self.name),
+            "CLS": self.cls,
+            "SEP": self.sep,
+            "MASK": self.mask,
+            "UNK": self.unk,
+            "PAD": self.pad,
+            "v_range": list(self.v_range),
+            "vocab_size": self.size,
+            "vocab_hash": self.recorded_hash,
+        }
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """The Hugging Face tokenizer, or None where it cannot be had."""
+        if self.folder is not None:
+            return load_tokenizer(str(self.folder))
+        return find_tokenizer(self.name) if self.name else None
+
+    def require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise InputError(
+                f"The tokenizer {self.name or 'of this model'} is neither stored nor within reach. "
+                "Pass --tokenizer with its name or folder."
+            )
+        return self.tokenizer
+
+    def words(self, ids: list[int]) -> list[str]:
+        """Each id's token, or the id itself without a tokenizer."""
+        tokens = self.tokenizer.convert_ids_to_tokens(ids) if self.tokenizer else [None] * len(ids)
+        return [token or str(id_) for token, id_ in zip(tokens, ids)]
+
+    def save_tokenizer(self, folder: Path) -> None:
+        if self.folder is not None:
+            folder.mkdir(exist_ok=True)
+            for name in _TOKENIZER_FILES:
+                shutil.copyfile(self.folder / name, folder / name)
+        elif self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+    def matches(self, other: "Vocabulary") -> bool:
+        """Whether an id means the same token in both, as far as can be known."""
+        if (self.cls, self.sep, self.mask) != (other.cls, other.sep, other.mask):
+            return False
+        if self.recorded_hash and other.recorded_hash:
+            return self.recorded_hash == other.recorded_hash
+        if not (self.name and other.name):
+            return self.size == other.size
+        if Path(self.name).name == Path(other.name).name:
+            return self.size == other.size
+        hashes = [
+            side.recorded_hash or (side.tokenizer and _hash(side.tokenizer))
+            for side in (self, other)
+        ]
+        return bool(hashes[0]) and hashes[0] == hashes[1]
+
+
+def _first_set(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _hash(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
+def _longest_ordinary_range(tokenizer: Any) -> tuple[int, int]:
+    """The longest run of ids with no special or placeholder token in it."""
+    ids = tokenizer.get_vocab()
+    unused = [id_ for token, id_ in ids.items() if re.fullmatch(r"\[unused\d+\]", token)]
+    fences = np.unique([-1, *tokenizer.all_special_ids, *unused, max(ids.values()) + 1])
+    widest = int(np.diff(fences).argmax())
+    return int(fences[widest]) + 1, int(fences[widest + 1])
