@@ -1,0 +1,17 @@
+"""The UNITER encoder, its heads and objectives, and the loading of its weights."""
+
+from uniter_model.backbone import UniterModel
+from uniter_model.config import UniterConfig
+from uniter_model.errors import ModelError
+from uniter_model.pretraining import UniterForPretraining
+from uniter_model.weights import LoadReport, load_weights, read_weights
+
+__all__ = [
+    "LoadReport",
+    "ModelError",
+    "UniterConfig",
+    "UniterForPretraining",
+    "UniterModel",
+    "load_weights",
+    "read_weights",
+]

@@ -1,0 +1,53 @@
+"""Multi-head self-attention over flat tokens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter_model.config import UniterConfig
+from uniter_model.dropout import draws_own_bits, dropout
+from uniter_model.layout import Grid, Layout
+
+
+def attention_weights(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
+    """query: (B, heads, Q, d). key: (B, heads, S, d). bias: (B, 1, 1 or Q, S)."""
+    scores = query.contiguous() @ key.contiguous().transpose(-1, -2)
+    return torch.add(bias, scores, alpha=query.size(-1) ** -0.5).softmax(-1)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, p: float) -> Tensor:
+    """Shapes as in `attention_weights`, `value` as `key`. Returns (B, heads, Q, d)."""
+    if p > 0 and draws_own_bits(query):
+        # With dropout, SDPA has no fused CPU kernel and draws slow random bits.
+        return dropout(attention_weights(query, key, bias), p).to(value.dtype) @ value
+    return F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype), dropout_p=p)
+
+
+class SelfAttention(nn.Module):
+    """The three projections keep UNITER's names, and are multiplied as one matrix."""
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.dropout_prob = config.attention_probs_dropout_prob
+        self.query = nn.Linear(config.hidden_size, config.hidden_size)
+        self.key = nn.Linear(config.hidden_size, config.hidden_size)
+        self.value = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, hidden: Tensor, computed: Tensor, layout: Layout) -> Tensor:
+        """hidden: (T, H). computed: (N, H), the layout's selection of it. Returns (N, H)."""
+        if layout.selected is None:
+            query, key, value = self.project(hidden, layout.keys, self.query, self.key, self.value)
+        else:
+            (query,) = self.project(computed, layout.queries, self.query)
+            key, value = self.project(hidden, layout.keys, self.key, self.value)
+        context = attend(query, key, value, layout.bias, self.dropout_prob * self.training)
+        return layout.queries.unpad(context.transpose(1, 2).flatten(2))
+
+    def project(self, hidden: Tensor, grid: Grid, *projections: nn.Linear) -> list[Tensor]:
+        """(T, H) → one (B, heads, S, d) for each projection."""
+        weight = torch.cat([projection.weight for projection in projections])
+        bias = torch.cat([projection.bias for projection in projections])
+        fused = grid.pad(F.linear(hidden, weight, bias))
+        parts = fused.unflatten(2, (len(projections), self.heads, -1)).unbind(2)
+        return [part.transpose(1, 2) for part in parts]

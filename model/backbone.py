@@ -1,0 +1,94 @@
+"""The single-stream encoder of text and regions."""
+
+import torch
+from torch import Tensor, nn
+
+from uniter_model.config import UniterConfig
+from uniter_model.dropout import dropout
+from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings
+from uniter_model.encoder import Encoder
+from uniter_model.layout import Grid, Layout
+from uniter_model.padded import Batch, pack_inputs
+
+
+class Pooler(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """hidden: (B, S, H), or (B, H) at CLS. Returns (B, H)."""
+        return torch.tanh(self.dense(hidden[:, 0] if hidden.dim() == 3 else hidden))
+
+
+class UniterModel(nn.Module):
+    def __init__(self, config: UniterConfig, img_dim: int) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = TextEmbeddings(config)
+        self.img_embeddings = RegionEmbeddings(config, img_dim)
+        self.encoder = Encoder(config)
+        self.pooler = Pooler(config)
+
+    def encode(self, batch: Batch) -> Tensor:
+        """The last layer of a packed batch: (N, H) at its `outputs`, or else (T, H)."""
+        hidden, layout = self.embed(batch)
+        last_layout = layout
+        if "outputs" in batch:
+            order = batch.get("attention_order")
+            last_layout = layout.select(batch["outputs"], batch["max_outputs"], order)
+        return self.encoder(hidden, layout, last_layout)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Layout]:
+        """The encoder's input (T, H) for a packed batch, and its layout."""
+        parts = []
+        if "token_ids" in batch:
+            types = batch.get("token_types")
+            parts.append(self.embeddings(batch["token_ids"], batch["token_positions"], types))
+        if "region_features" in batch:
+            parts.append(
+                self.img_embeddings(
+                    batch["region_features"],
+                    batch["region_boxes"],
+                    self.embeddings.token_type_embeddings.weight[1],
+                    batch.get("region_mask"),
+                )
+            )
+        hidden = parts[0]
+        if len(parts) > 1:
+            hidden = torch.cat(parts).index_select(0, batch["token_source"])
+        grid = Grid.of(batch["row_lens"], batch["max_row_len"], len(hidden))
+        hidden = dropout(hidden, self.config.hidden_dropout_prob * self.training)
+        return hidden, Layout.of(grid, batch.get("attention_order"))
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        position_ids: Tensor | None,
+        img_feat: Tensor | None,
+        img_pos_feat: Tensor | None,
+        attention_mask: Tensor,
+        gather_index: Tensor | None = None,
+        img_masks: Tensor | None = None,
+        output_all_encoded_layers: bool = True,
+        txt_type_ids: Tensor | None = None,
+    ) -> list[Tensor] | Tensor:
+        """Hidden states (B, S, H) in gathered order, zero at padding. Shapes: see `pack_inputs`."""
+        batch = pack_inputs(
+            input_ids,
+            position_ids,
+            img_feat,
+            img_pos_feat,
+            attention_mask,
+            gather_index,
+            img_masks,
+            txt_type_ids,
+        )
+
+        def padded(flat: Tensor) -> Tensor:
+            cells = flat.new_zeros(*attention_mask.shape, flat.size(1))
+            return cells.index_put((attention_mask.bool(),), flat)
+
+        if output_all_encoded_layers:
+            return [padded(hidden) for hidden in self.encoder.all_layers(*self.embed(batch))]
+        return padded(self.encode(batch))

@@ -1,0 +1,58 @@
+"""Input embeddings of text and of regions."""
+
+import torch
+from torch import Tensor, nn
+
+from uniter_model.config import UniterConfig
+
+BOX_FEATURES = 7
+
+
+def layer_norm(width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=1e-12)
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which a product with `weight` runs here."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class TextEmbeddings(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
+        self.LayerNorm = layer_norm(config.hidden_size)
+
+    def forward(self, ids: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
+        """ids, positions, types: (T,). Returns (T, H), before dropout."""
+        table = self.token_type_embeddings
+        type_vectors = table.weight[0] if types is None else table(types)
+        summed = self.word_embeddings(ids) + self.position_embeddings(positions) + type_vectors
+        return self.LayerNorm(summed)
+
+
+class RegionEmbeddings(nn.Module):
+    def __init__(self, config: UniterConfig, img_dim: int) -> None:
+        super().__init__()
+        self.img_linear = nn.Linear(img_dim, config.hidden_size)
+        self.img_layer_norm = layer_norm(config.hidden_size)
+        self.pos_layer_norm = layer_norm(config.hidden_size)
+        self.pos_linear = nn.Linear(BOX_FEATURES, config.hidden_size)
+        self.mask_embedding = nn.Embedding(2, img_dim)
+        self.LayerNorm = layer_norm(config.hidden_size)
+
+    def forward(
+        self, features: Tensor, boxes: Tensor, type_vector: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """features: (R, d). boxes: (R, 7). type_vector: (H,). mask: (R,) bool. Returns (R, H)."""
+        dtype = compute_dtype(self.img_linear.weight)
+        projected = self.img_linear(features.to(dtype))
+        if mask is not None:
+            # Swapping after the projection spares a gradient as large as the features.
+            masked = self.img_linear(self.mask_embedding.weight[1])
+            projected = torch.where(mask[:, None], masked, projected)
+        placed = self.pos_layer_norm(self.pos_linear(boxes.to(dtype)))
+        return self.LayerNorm(self.img_layer_norm(projected) + placed + type_vector)

@@ -1,0 +1,58 @@
+"""The post-norm transformer layers. Attribute names are those of UNITER's checkpoints."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter_model.attention import SelfAttention
+from uniter_model.config import UniterConfig
+from uniter_model.dropout import dropout
+from uniter_model.embeddings import layer_norm
+from uniter_model.layout import Layout
+
+
+class ResidualOutput(nn.Module):
+    def __init__(self, config: UniterConfig, input_width: int) -> None:
+        super().__init__()
+        self.dropout_prob = config.hidden_dropout_prob
+        self.dense = nn.Linear(input_width, config.hidden_size)
+        self.LayerNorm = layer_norm(config.hidden_size)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        """x: (N, input_width). residual: (N, H)."""
+        return self.LayerNorm(dropout(self.dense(x), self.dropout_prob * self.training, residual))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.attention = nn.ModuleDict(
+            {"self": SelfAttention(config), "output": ResidualOutput(config, config.hidden_size)}
+        )
+        self.intermediate = nn.ModuleDict(
+            {"dense": nn.Linear(config.hidden_size, config.intermediate_size)}
+        )
+        self.output = ResidualOutput(config, config.intermediate_size)
+
+    def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """(T, H) → (N, H) at the tokens that the layout selects."""
+        computed = hidden if layout.selected is None else hidden.index_select(0, layout.selected)
+        context = self.attention["self"](hidden, computed, layout)
+        attended = self.attention["output"](context, computed)
+        return self.output(F.gelu(self.intermediate["dense"](attended)), attended)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.layer = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, hidden: Tensor, layout: Layout, last_layout: Layout) -> Tensor:
+        """(T, H) → (N, H). The last layer computes only what `last_layout` selects."""
+        *inner, last = self.layer
+        for layer in inner:
+            hidden = layer(hidden, layout)
+        return last(hidden, last_layout)
+
+    def all_layers(self, hidden: Tensor, layout: Layout) -> list[Tensor]:
+        """(T, H) → each layer's (T, H)."""
+        return [hidden := layer(hidden, layout) for layer in self.layer]

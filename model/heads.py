@@ -1,0 +1,63 @@
+"""The pretraining heads. Attribute names are those of UNITER's checkpoints."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter_model.embeddings import layer_norm
+from uniter_model.vocabulary_loss import vocabulary_loss
+
+
+class _Transform(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.dense = nn.Linear(width, width)
+        self.LayerNorm = layer_norm(width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.LayerNorm(F.gelu(self.dense(hidden)))
+
+
+class WordHead(nn.Module):
+    """BERT's MLM head, whose decoder is the word embedding."""
+
+    def __init__(self, word_embeddings: nn.Embedding) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(word_embeddings.num_embeddings))
+        self.transform = _Transform(word_embeddings.embedding_dim)
+        self.decoder = nn.ParameterDict({"weight": word_embeddings.weight})
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """(..., H) → logits (..., V)."""
+        return F.linear(self.transform(hidden), self.decoder["weight"], self.bias)
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """hidden: (N, H). targets: (N,). Returns the loss (N,) and top-1 hits (N,)."""
+        return vocabulary_loss(self.transform(hidden), self.decoder["weight"], self.bias, targets)
+
+
+class FeatureHead(nn.Module):
+    """Regresses region features through the transposed input projection."""
+
+    def __init__(self, img_linear: nn.Linear) -> None:
+        super().__init__()
+        width = img_linear.out_features
+        self.weight = img_linear.weight
+        self.bias = nn.Parameter(torch.zeros(img_linear.in_features))
+        self.net = nn.Sequential(nn.Linear(width, width), nn.GELU(), layer_norm(width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """(N, H) → (N, d)."""
+        return F.linear(self.net(hidden), self.weight.T, self.bias)
+
+
+class ClassHead(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(width, width), nn.GELU(), layer_norm(width), nn.Linear(width, classes)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """(N, H) → logits (N, classes)."""
+        return self.net(hidden)

@@ -1,0 +1,87 @@
+"""The encoder with its pretraining heads."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self, cast
+
+from torch import Tensor, nn
+
+from uniter_model.backbone import UniterModel
+from uniter_model.config import UniterConfig
+from uniter_model.errors import ModelError
+from uniter_model.heads import ClassHead, FeatureHead, WordHead
+from uniter_model.objectives import OBJECTIVES
+from uniter_model.padded import Batch, pack_batch
+from uniter_model.weights import (
+    CLASSIFIER,
+    IMG_LINEAR,
+    LoadReport,
+    load_weights,
+    with_uniter_names,
+)
+
+IMG_DIM = 2048
+IMG_LABEL_DIM = 1601
+
+
+class UniterForPretraining(nn.Module):
+    def __init__(
+        self, config: UniterConfig, img_dim: int = IMG_DIM, img_label_dim: int = IMG_LABEL_DIM
+    ) -> None:
+        super().__init__()
+        self.config, self.img_dim, self.img_label_dim = config, img_dim, img_label_dim
+        self.uniter = UniterModel(config, img_dim)
+        self.cls = nn.ModuleDict({"predictions": WordHead(self.uniter.embeddings.word_embeddings)})
+        self.feat_regress = FeatureHead(self.uniter.img_embeddings.img_linear)
+        self.region_classifier = ClassHead(config.hidden_size, img_label_dim)
+        self.itm_output = nn.Linear(config.hidden_size, 2)
+        self.task_heads = nn.ModuleDict()  # heads that UNITER does not have
+        self.load_report: LoadReport | None = None
+        self.apply(self.init_weights)
+
+    @property
+    def word_head(self) -> WordHead:
+        return cast(WordHead, self.cls["predictions"])
+
+    def init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=self.config.initializer_range)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        config_file: str | os.PathLike[str] | UniterConfig,
+        state_dict: Mapping[str, Tensor],
+        img_dim: int | None = None,
+        img_label_dim: int | None = None,
+    ) -> Self:
+        """An empty `state_dict` gives random weights. Widths default to the file's own."""
+        state = with_uniter_names(state_dict)
+        if not isinstance(config_file, UniterConfig):
+            config_file = UniterConfig.from_json_file(config_file)
+        model = cls(
+            config_file,
+            img_dim or (state[IMG_LINEAR].size(1) if IMG_LINEAR in state else IMG_DIM),
+            img_label_dim or (state[CLASSIFIER].size(0) if CLASSIFIER in state else IMG_LABEL_DIM),
+        )
+        if state_dict:
+            try:
+                model.load_report = load_weights(model, state)
+            except ModelError as error:
+                raise ModelError(f"The state_dict does not fit: {error}") from None
+            if model.load_report.concerns:
+                warnings.warn(str(model.load_report), stacklevel=2)
+        return model
+
+    def forward(self, batch: Batch, task: str, compute_loss: bool = True) -> Any:
+        """The unreduced loss of a padded or packed batch, or its scores."""
+        if task not in OBJECTIVES:
+            raise ValueError(f"Unknown task {task!r}. Choose from: {', '.join(OBJECTIVES)}.")
+        order = None
+        if "row_lens" not in batch:
+            batch, order = pack_batch(batch)
+        result = OBJECTIVES[task](self, batch, compute_loss)
+        return result if order is None else result[order]
