@@ -17,9 +17,7 @@ WORD_EMBEDDINGS = "uniter.embeddings.word_embeddings.weight"
 IMG_LINEAR = "uniter.img_embeddings.img_linear.weight"
 CLASSIFIER = "region_classifier.net.3.weight"
 _ENCODER = ("uniter.embeddings.", "uniter.encoder.")
-_PART = re.compile(
-    r"uniter\.img_embeddings\.mask_embedding|(uniter|cls|task_heads)\.[^.]+|[^.]+"
-)
+_PART = re.compile(r"uniter\.img_embeddings\.mask_embedding|(uniter|cls|task_heads)\.[^.]+|[^.]+")
 _RENAMES = [
     (r"^(module\.|_orig_mod\.)+", ""),
     (r"^bert\.", "uniter."),
@@ -129,4 +127,6 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
 
 def standalone_weights(model: nn.Module) -> State:
     """The weights on the CPU, with both names of a tie in storage of their own."""
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    return {
+        name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()
+    }

@@ -2,10 +2,10 @@
 
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from uniter_data.errors import InputError
+from uniter_data.hub import hub_has
 
 DEFAULT_TOKENIZER = "bert-base-cased"
 
@@ -36,21 +36,9 @@ def find_tokenizer(name: str) -> Any | None:
     except InputError:
         pass
     try:
-        return load_tokenizer(name) if _hub_has(name) else None
+        return load_tokenizer(name) if hub_has(name) else None
     except InputError:
         return None
-
-
-def _hub_has(name: str) -> bool:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    if Path(name).is_absolute():
-        return False
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=3)
-    except Exception:  # any failure means that we go on without words
-        return False
-    return True
 
 
 class PlainTextEncoder:

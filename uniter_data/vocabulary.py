@@ -34,6 +34,7 @@ class Vocabulary:
     size: int
     recorded_hash: str | None = None
     folder: Path | None = field(default=None, compare=False)  # holds the tokenizer's files
+    _pieces: dict[int, str] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], source: Path, folder: Path) -> Self:
@@ -114,10 +115,21 @@ class Vocabulary:
             )
         return self.tokenizer
 
-    def words(self, ids: list[int]) -> list[str]:
-        """Each id's token, or the id itself without a tokenizer."""
-        tokens = self.tokenizer.convert_ids_to_tokens(ids) if self.tokenizer else [None] * len(ids)
-        return [token or str(id_) for token, id_ in zip(tokens, ids)]
+    def token(self, id_: int) -> str:
+        """The token as the tokenizer spells it, or the id where there is no tokenizer."""
+        known = self.tokenizer is not None and self.tokenizer.backend_tokenizer.id_to_token(id_)
+        return known or str(id_)
+
+    def piece(self, id_: int) -> str:
+        """The text that the token adds to a sentence: " dog" begins a word, and "gy" does not."""
+        if id_ not in self._pieces:
+            piece = ""
+            if self.tokenizer is not None and id_ < self.size:
+                decode, anchor = self.tokenizer.backend_tokenizer.decode, self.sep
+                before = decode([anchor], skip_special_tokens=False)
+                piece = decode([anchor, id_], skip_special_tokens=False)[len(before) :]
+            self._pieces[id_] = piece or f" {id_}"
+        return self._pieces[id_]
 
     def save_tokenizer(self, folder: Path) -> None:
         if self.folder is not None:
@@ -138,7 +150,7 @@ class Vocabulary:
         if Path(self.name).name == Path(other.name).name:
             return self.size == other.size
         hashes = [
-            side.recorded_hash or (side.tokenizer and _hash(side.tokenizer))
+            side.recorded_hash or (side.tokenizer is not None and _hash(side.tokenizer))
             for side in (self, other)
         ]
         return bool(hashes[0]) and hashes[0] == hashes[1]

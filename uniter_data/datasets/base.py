@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from uniter_data.batching.packing import Row, box_features
 from uniter_data.errors import InputError
-from uniter_data.randomness import fresh_seed
+from uniter_data.randomness import derive_seed, fresh_seed, uniform
 from uniter_data.storage.image_db import DetectFeatLmdb, Regions
 from uniter_data.storage.text_db import TxtTokLmdb
 
@@ -21,9 +21,18 @@ Index = int | tuple[int, int]  # an index, or an index with the seed of its rand
 class RowDataset(Dataset):
     """A dataset that the trainer can batch. All of its randomness comes from `seed`."""
 
+    note: str | None = None  # what was left out, for the start of a run's log
+
+    def __len__(self) -> int:
+        return len(self.sizes(0))
+
     def sizes(self, seed: int) -> np.ndarray:
         """(N,): the tokens that each example takes, with CLS, SEP and regions."""
         raise NotImplementedError
+
+    def largest_sizes(self) -> np.ndarray:
+        """(N,): the most that `sizes` can give, where it depends on the seed."""
+        return self.sizes(0)
 
     def row(self, index: int, seed: int) -> Row:
         raise NotImplementedError
@@ -38,7 +47,7 @@ class RowDataset(Dataset):
 
     def _split_index(self, index: Index) -> tuple[int, int]:
         index, seed = index if isinstance(index, tuple) else (index, fresh_seed())
-        return range(len(self))[index], seed  # type: ignore[arg-type]
+        return range(len(self))[index], seed
 
 
 class TxtTokDataset(RowDataset):
@@ -53,21 +62,27 @@ class TxtTokDataset(RowDataset):
 
     @cached_property
     def lens(self) -> list[int]:
-        return (self._stored_sizes() - 2).tolist()
+        return (self.row_lens() - 2).tolist()
+
+    @property
+    def _follows_ids(self) -> bool:
+        """Once `ids` exists as a list, a user's subclass may have changed it."""
+        return "ids" in vars(self)
 
     def __len__(self) -> int:
-        # A subclass may have replaced `ids`; otherwise the list need not be built.
-        return len(self.ids) if "ids" in vars(self) else len(self.txt_db)
+        return len(self.ids) if self._follows_ids else len(self.txt_db)
 
     def __getitem__(self, index: Any) -> Any:
         return self.txt_db[self.caption_id(self._split_index(index)[0])]
 
     def caption_id(self, index: int) -> str:
-        return self.ids[index] if "ids" in vars(self) else self.txt_db.caption_ids[index]
+        return self.ids[index] if self._follows_ids else self.txt_db.caption_ids[index]
 
     def tokens(self, index: int) -> list[int]:
         """The caption's ids, without CLS and SEP."""
-        return self.txt_db[self.caption_id(index)]["input_ids"]
+        if self._follows_ids:
+            return self.txt_db[self.ids[index]]["input_ids"]
+        return self.txt_db.tokens(index)
 
     def framed(self, tokens: Iterable[int]) -> np.ndarray:
         """`tokens` between CLS and SEP."""
@@ -77,9 +92,10 @@ class TxtTokDataset(RowDataset):
         return None
 
     def sizes(self, seed: int) -> np.ndarray:
-        return self._stored_sizes()
+        return self.row_lens()
 
-    def _stored_sizes(self) -> np.ndarray:
+    def row_lens(self) -> np.ndarray:
+        """(N,): each caption's length with CLS, SEP and its own image's regions."""
         return self.txt_db.caption_lens + 2
 
     def describe(self, index: int) -> str:
@@ -108,11 +124,17 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
         return self.img_db.regions(self.image_keys[number], self.region_counts[number], soft_labels)
 
     def regions(self, index: int, soft_labels: bool = False) -> Regions:
-        if "ids" in vars(self):
+        if self._follows_ids:
             return self.img_db.regions(self.txt_db[self.ids[index]]["img_fname"], None, soft_labels)
         return self.image(self.image_of[index], soft_labels)
 
-    def _stored_sizes(self) -> np.ndarray:
+    def other_images(self, indices: np.ndarray, seed: int) -> np.ndarray:
+        """For each caption, the number of a random image that is not its own."""
+        others = len(self.image_keys) - 1
+        drawn = (uniform(derive_seed(seed, "other image"), indices) * others).astype(np.int32)
+        return drawn + (drawn >= self.image_of[indices])
+
+    def row_lens(self) -> np.ndarray:
         return self.txt_db.caption_lens + 2 + self.region_counts[self.image_of]
 
     def _get_img_feat(self, fname: str) -> tuple[Tensor, Tensor, int]:
@@ -170,6 +192,9 @@ class ConcatDatasetWithLens(ConcatDataset, RowDataset):
         return np.concatenate(
             [dataset.sizes(seed + part) for part, dataset in enumerate(self.datasets)]
         )
+
+    def largest_sizes(self) -> np.ndarray:
+        return np.concatenate([dataset.largest_sizes() for dataset in self.datasets])
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
         """Grouped by the dataset that they come from."""

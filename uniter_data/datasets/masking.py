@@ -50,7 +50,9 @@ def mask_tokens(
     low, high = vocab_range
     random_ids = low + (uniform(seed, _REPLACEMENT, *where) * (high - low)).astype(np.int64)
     masked = tokens.copy()
-    masked[chosen] = np.where(action < 0.8, mask, np.where(action < 0.9, random_ids, tokens[chosen]))
+    masked[chosen] = np.where(
+        action < 0.8, mask, np.where(action < 0.9, random_ids, tokens[chosen])
+    )
     return masked, np.where(chosen, tokens, IGNORED)
 
 

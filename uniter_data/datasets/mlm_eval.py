@@ -23,7 +23,7 @@ def _copy_masks(length: int) -> tuple[np.ndarray, list[np.ndarray]]:
 
 class _CircularlyMaskedCaptions(TxtTokDataset):
     def sizes(self, seed: int) -> np.ndarray:
-        return self._stored_sizes() * np.minimum(self.txt_db.caption_lens, EVAL_COPIES)
+        return self.row_lens() * np.minimum(self.txt_db.caption_lens, EVAL_COPIES)
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
         """k rows for each caption, which share one copy of its regions."""
@@ -53,6 +53,13 @@ class _CircularlyMaskedCaptions(TxtTokDataset):
 
 class MlmEvalDataset(_CircularlyMaskedCaptions, DetectFeatTxtTokDataset):
     """Items: input_ids (k, L), img_feat, img_pos_feat, attn_masks, txt_labels, gather_inds."""
+
+    def with_other_images(self, seed: int) -> "MlmEvalDataset":
+        """The same captions, each with a random image that is not its own."""
+        shuffled = MlmEvalDataset.__new__(type(self))
+        vars(shuffled).update({k: v for k, v in vars(self).items() if k not in ("ids", "lens")})
+        shuffled.image_of = self.other_images(np.arange(len(self.image_of)), seed)
+        return shuffled
 
 
 class BlindMlmEvalDataset(_CircularlyMaskedCaptions):

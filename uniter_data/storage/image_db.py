@@ -35,6 +35,10 @@ class Regions:
     def __len__(self) -> int:
         return len(self.features)
 
+    def is_finite(self) -> bool:
+        arrays = (self.features, self.boxes, self.soft_labels)
+        return all(np.isfinite(array).all() for array in arrays if array is not None)
+
 
 class DetectFeatLmdb:
     """Region features by image key."""

@@ -45,7 +45,9 @@ class DetectFeatLmdbWriter:
     ) -> None:
         target = Path(img_dir)
         if overwrite and any(target.glob("*")) and not any(target.glob("*/data.mdb")):
-            raise InputError(f"{target} is not an image database, so it is kept. Name a new folder.")
+            raise InputError(
+                f"{target} is not an image database, so it is kept. Name a new folder."
+            )
         self._rule, self._keep_all, self._job = rule, keep_all, job
         self._encode = encode_npz if compress else encode_msgpack
         self._meta = {"format_version": FORMAT_VERSION, **(meta or {})}
@@ -99,7 +101,9 @@ class DetectFeatLmdbWriter:
             given["conf"] = given["conf"].reshape(-1, 1)
         if problem := shape_problem(given):
             raise InputError(f"Image {key!r}: {problem}. Correct it, or leave it out.")
-        widths = {name: given[name].shape[1] for name in ("features", "soft_labels") if name in given}
+        widths = {
+            name: given[name].shape[1] for name in ("features", "soft_labels") if name in given
+        }
         self._widths = self._widths or widths
         if widths != self._widths:
             raise InputError(

@@ -89,6 +89,17 @@ class TxtTokLmdb:
             ) from None
         return record
 
+    def tokens(self, index: int) -> list[int]:
+        """The ids of caption number `index`, which must have the length that was listed."""
+        id_ = self.caption_ids[index]
+        tokens = self[id_]["input_ids"]
+        if len(tokens) != self.caption_lens[index]:
+            raise InputError(
+                f"{self.db_dir}: caption {id_!r} has {len(tokens)} tokens, but id2len.json says "
+                f"{self.caption_lens[index]}. That file is stale: rebuild the database."
+            )
+        return tokens
+
     def combine_inputs(self, *id_lists: Iterable[int]) -> torch.Tensor:
         """CLS, then each list followed by SEP."""
         combined = [self.cls_]

@@ -1,0 +1,119 @@
+"""The files of one checkpoint folder, and the checkpoints of a run."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from uniter.errors import RunError
+from uniter_data import InputError, RegionRule, Vocabulary
+from uniter_data.storage.json_files import read_json_map, write_json
+from uniter_data.storage.staging import staged_folder
+from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
+from uniter_model import UniterConfig, UniterForPretraining
+from uniter_model.weights import standalone_weights
+
+CHECKPOINTS = "checkpoints"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
+
+
+@dataclass
+class Description:
+    """All that is known of a model beside its weights. A bare .pt file leaves it empty."""
+
+    config: UniterConfig | None = None
+    vocabulary: Vocabulary | None = None
+    extractor: dict[str, Any] | None = None  # how its photographs became regions
+    region_rule: RegionRule | None = None
+    untrained: list[str] = field(default_factory=list)  # parts that still have random weights
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        values = read_json_map(folder / CONFIG)
+        check_format_version(values, folder)
+        meta, rule = values.get("vocabulary"), values.get("region_rule")
+        return cls(
+            UniterConfig.from_json_file(folder / CONFIG),
+            Vocabulary.from_meta(meta, folder / CONFIG, folder) if meta else None,
+            values.get("extractor"),
+            RegionRule(**rule) if rule else None,
+            values.get("untrained", []),
+        )
+
+    def write(self, folder: Path, model: UniterForPretraining) -> None:
+        values = {
+            "format_version": FORMAT_VERSION,
+            **model.config.to_dict(),
+            "img_dim": model.img_dim,
+            "img_label_dim": model.img_label_dim,
+            "vocabulary": self.vocabulary and self.vocabulary.to_meta(),
+            "extractor": self.extractor,
+            "region_rule": self.region_rule and asdict(self.region_rule),
+            "untrained": self.untrained,
+        }
+        write_json(folder / CONFIG, values)
+        if self.vocabulary is not None:
+            self.vocabulary.save_tokenizer(folder)
+
+
+def write_checkpoint(
+    folder: Path,
+    model: UniterForPretraining,
+    description: Description,
+    optimizer: Mapping[str, Tensor],
+    state: Mapping[str, Any],
+) -> None:
+    try:
+        with staged_folder(folder, overwrite=True) as stage:
+            save_file(standalone_weights(model), stage / WEIGHTS, {"format": "pt"})
+            save_file(dict(optimizer), stage / OPTIMIZER)
+            description.write(stage, model)
+            sizes = {name: (stage / name).stat().st_size for name in (WEIGHTS, OPTIMIZER, CONFIG)}
+            sizes |= {file.name: file.stat().st_size for file in stage.glob("tokenizer*")}
+            write_json(stage / STATE, {"format_version": FORMAT_VERSION, **state, "files": sizes})
+            for name in (WEIGHTS, OPTIMIZER):  # safetensors makes its files private
+                shutil.copymode(stage / CONFIG, stage / name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"{folder} could not be saved ({error}). Earlier checkpoints are intact. Free some "
+            "disk space and run the same command again to continue from the newest."
+        ) from None
+
+
+def damage(folder: Path) -> str | None:
+    """Why a checkpoint is not whole, if it is not."""
+    try:
+        sizes = read_json_map(folder / STATE)["files"]
+    except (InputError, KeyError):
+        return f"{STATE} is missing or truncated"
+    for name, size in sizes.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if (found := (folder / name).stat().st_size) != size:
+            return f"{name} is truncated or altered: {found:,} of {size:,} bytes"
+    return None
+
+
+def checkpoints_of(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [p for p in (run / CHECKPOINTS).glob("step_*") if re.fullmatch(r"step_\d+", p.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def prune(run: Path, keep: int) -> None:
+    """Remove all but the newest `keep` whole checkpoints and the one that validated best."""
+    whole = [folder for folder in checkpoints_of(run) if damage(folder) is None]
+    losses = {folder: read_json_map(folder / STATE).get("val_loss") for folder in whole}
+    validated = {folder: loss for folder, loss in losses.items() if loss is not None}
+    best = min(validated, key=validated.__getitem__, default=None)
+    for folder in whole[:-keep] if keep > 0 else []:
+        if folder != best:
+            # Renamed first, so that a kill never leaves half a checkpoint under its own name.
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))

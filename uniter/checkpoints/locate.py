@@ -1,0 +1,88 @@
+"""Reading whatever `--checkpoint` names."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from uniter.checkpoints.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    WEIGHTS,
+    Description,
+    checkpoints_of,
+    damage,
+)
+from uniter.terminal import warn
+from uniter_data import InputError, Vocabulary
+from uniter_data.hub import fetch_files
+from uniter_data.storage.json_files import read_json_map
+from uniter_model import read_weights
+from uniter_model.weights import State, part_of
+
+EXPORTED_WEIGHTS = "model.pt"
+_WEIGHTS_FILES = (WEIGHTS, EXPORTED_WEIGHTS, "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    weights: State
+    description: Description
+
+    @property
+    def trained_weights(self) -> State:
+        untrained = self.description.untrained
+        return {name: w for name, w in self.weights.items() if part_of(name) not in untrained}
+
+
+def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """A run folder, a checkpoint's folder, a weights file, or a BERT or model on the hub."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(str(name))
+    if path.is_file():
+        is_ours = path.name in _WEIGHTS_FILES and (path.parent / CONFIG).is_file()
+        description = _describe(path.parent, str(name)) if is_ours else Description()
+        return Checkpoint(path, read_weights(path), description)
+    if (path / CHECKPOINTS).is_dir():
+        path = _newest_whole(path)
+    file = next((path / file for file in _WEIGHTS_FILES if (path / file).is_file()), None)
+    if file is None or not (path / CONFIG).is_file():
+        raise InputError(
+            f"{path} holds no checkpoint. Name a run folder, a folder with {WEIGHTS} and {CONFIG}, "
+            "or a .pt file."
+        )
+    return Checkpoint(path, read_weights(file), _describe(path, str(name)))
+
+
+def _describe(folder: Path, name: str) -> Description:
+    model_type = read_json_map(folder / CONFIG).get("model_type", "bert")
+    if model_type != "bert":
+        raise InputError(f"{name} is a {model_type} model. Name a BERT or UNITER checkpoint.")
+    description = Description.read(folder)
+    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "vocab.txt").exists()
+    if description.vocabulary is None and has_tokenizer:
+        description.vocabulary = Vocabulary.load(folder)
+        description.vocabulary.name = name
+    return description
+
+
+def _newest_whole(run: Path) -> Path:
+    for folder in reversed(checkpoints_of(run)):
+        if (problem := damage(folder)) is None:
+            return folder
+        warn(f"{folder} is passed over: {problem}.")
+    raise InputError(f"{run} has no whole checkpoint. Train it further, or name another run.")
+
+
+def _download(name: str) -> Path:
+    path = Path(name)
+    is_local = (
+        path.suffix in (".pt", ".pth", ".bin", ".safetensors") or Path(path.parts[0]).exists()
+    )
+    folder = None if is_local else fetch_files(name, _WEIGHTS_FILES, (CONFIG, *_TOKENIZER_FILES))
+    if folder is None:
+        hub = "" if is_local else ", and no such model is within reach on the Hugging Face Hub"
+        raise InputError(f"The checkpoint {name} does not exist{hub}. Check the path.")
+    return folder

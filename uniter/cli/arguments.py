@@ -1,0 +1,57 @@
+"""Flags that work with `_` and with `-`, and mistakes that get one line."""
+
+import argparse
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "allow_abbrev": False})
+        self.flag_names: list[str] = []
+
+    def flag(self, name: str, help: str, *aliases: str, **options: Any) -> None:
+        self.flag_names.append(f"--{name}")
+        if options.get("default") not in (None, False, argparse.SUPPRESS):
+            help += f" (default: {options['default']})"
+        spellings = dict.fromkeys(
+            f"--{alias.replace('_', dash)}" for alias in (name, *aliases) for dash in "_-"
+        )
+        self.add_argument(*spellings, help=help.replace("%", "%%"), **options)
+
+    def checkpoint_flags(self) -> None:
+        self.flag("checkpoint", "a run folder, a checkpoint's folder or a .pt file", required=True)
+        self.flag("model_config", "for a .pt file: a BERT config file, or a size such as base")
+
+    def evaluation_flags(self) -> None:
+        self.flag("batch_size", "tokens in a batch", "val_batch_size", type=positive, default=10240)
+        precisions = ["auto", "fp32", "bf16", "fp16"]
+        self.flag("precision", "of the forward pass", choices=precisions, default="fp32")
+        self.flag("n_workers", "loader processes per rank", type=int, default=4)
+
+    def region_flags(self) -> None:
+        group = "; default: the image database's only layout, or the checkpoint's"
+        self.flag("conf_th", f"region confidence threshold, or -1{group}", type=float)
+        self.flag("max_bb", "most regions of an image", type=positive)
+        self.flag("min_bb", "fewest regions of an image", type=int)
+        self.flag("num_bb", "regions of an image when conf_th is -1", type=positive)
+        self.flag("compressed_db", "use the _compressed layout", action="store_true", default=None)
+
+    def error(self, message: str) -> NoReturn:
+        from uniter.terminal import say_error
+
+        stop = "" if message.endswith((".", "?")) else "."
+        say_error(f"{message}{stop} See `{self.prog} --help`.")
+        raise SystemExit(2)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def region_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of DetectFeatLmdb that the user chose."""
+    chosen = {name: getattr(args, name) for name in ("conf_th", "max_bb", "min_bb", "num_bb")}
+    chosen["compress"] = args.compressed_db
+    return {name: value for name, value in chosen.items() if value is not None}

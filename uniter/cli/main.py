@@ -1,0 +1,48 @@
+"""The entry point: picks a command, and turns expected failures into one message."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from uniter.cli.arguments import Parser
+
+COMMANDS = {
+    "demo": "make a small corpus, train on it and evaluate, offline",
+    "pretrain": "train, or continue a run",
+    "eval-mlm": "score every token with the image and without",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="uniter", description="Vision-language pretraining in UNITER's formats.")
+    parser.add_argument("--version", action="version", version=version("uniter-pretrain"))
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: subparsers.add_parser(name, help=summary, description=summary)
+        for name, summary in COMMANDS.items()
+    }
+    argv = list(sys.argv[1:] if argv is None else argv)
+    name = argv[0].replace("_", "-") if argv else ""
+    if name not in COMMANDS:
+        parser.parse_args(argv or ["--help"])
+    command = importlib.import_module(f"uniter.cli.{name.replace('-', '_')}")
+    command.add_arguments(parsers[name])
+    args, unknown = parsers[name].parse_known_args(argv[1:])
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].split("=")[0], parsers[name].flag_names, 1)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        parsers[name].error(f"unknown argument {unknown[0]}.{hint}")
+
+    from uniter.errors import EXPECTED_ERRORS, error_message, exit_status
+    from uniter.terminal import say_error
+
+    try:
+        return command.run(args) or 0
+    except EXPECTED_ERRORS as error:
+        say_error(error_message(error))
+        return exit_status(error)
+    except KeyboardInterrupt:
+        say_error("interrupted")
+        return 130

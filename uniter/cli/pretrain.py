@@ -1,0 +1,51 @@
+"""`uniter pretrain`: one flag for each key of the config."""
+
+import argparse
+import json
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+from uniter.cli.arguments import Parser
+from uniter.config.schema import TrainingConfig
+
+_TEXT = (str, str | None)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.flag("config", "a JSON file, or the name of a shipped recipe")
+    for key in fields(TrainingConfig):
+        options: dict[str, Any] = {"type": _text if key.type in _TEXT else _value}
+        if key.type is bool:
+            options |= {"nargs": "?", "const": True}
+        elif key.name in ("betas", "plugins"):
+            options["nargs"] = "+"
+        default = "" if key.default in (MISSING, None) else f" (default: {json.dumps(key.default)})"
+        help = key.metadata["help"] + default
+        parser.flag(key.name, help, default=argparse.SUPPRESS, metavar="V", **options)
+
+
+def run(args: argparse.Namespace) -> None:
+    from uniter.config.files import load_config
+    from uniter.engines.launch import launched
+    from uniter.training.pretrain import pretrain
+
+    overrides = {name: value for name, value in vars(args).items() if name != "config"}
+    for name in ("betas", "plugins"):
+        if name in overrides and isinstance(overrides[name][0], list):  # given as one JSON list
+            overrides[name] = overrides[name][0]
+    with launched() as engine:
+        with engine.together():
+            config = load_config(args.config, overrides)
+        pretrain(config, engine, Path(args.config) if args.config else None)
+
+
+def _text(text: str) -> str | None:
+    return None if text == "null" else text
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

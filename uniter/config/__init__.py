@@ -1,0 +1,1 @@
+"""The training config, and the files it is read from."""

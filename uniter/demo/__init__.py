@@ -1,0 +1,1 @@
+"""A small offline run, from drawn scenes to an evaluation."""

@@ -1,0 +1,40 @@
+"""`eval-mlm`: score every token under each condition, and write the results."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from uniter.engines.base import Engine
+from uniter.evaluation.conditions import BLIND_CAVEAT, MlmJob, open_conditions
+from uniter.evaluation.inputs import prepare_output_dir
+from uniter.evaluation.results import MlmResults, metrics_table
+from uniter.evaluation.token_scores import score_chunks
+from uniter.hardware.device import choose_compute
+from uniter.hardware.loader import worker_count
+from uniter.terminal import ProgressBar, say, say_table
+
+
+def evaluate_mlm(job: MlmJob, engine: Engine | None = None) -> dict[str, dict[str, Any]]:
+    """Every rank calls this, and gets what metrics.json holds."""
+    engine = engine or Engine()
+    with ExitStack() as stack:
+        with engine.together():
+            compute = choose_compute(engine, job.precision)
+            conditions, notes = open_conditions(job)
+            for condition in conditions:
+                condition.model.to(compute.device)
+        with engine.together():
+            if engine.is_main:
+                prepare_output_dir(job.output_dir)
+                results = stack.enter_context(MlmResults(job, conditions, notes))
+        workers = worker_count(job.n_workers, engine, compute)
+        with ProgressBar("evaluating", len(conditions[0].dataset), show=engine.is_main) as bar:
+            for chunk in score_chunks(conditions, job.batch_size, engine, compute, workers):
+                engine.on_main(lambda: results.add(chunk))  # noqa: B023
+                bar.advance(len(chunk.lens))
+        metrics = engine.on_main(lambda: results.finish())
+    if engine.is_main:
+        say_table(*metrics_table(metrics))
+        for note in notes + [BLIND_CAVEAT] * ("image" in metrics and "control" not in metrics):
+            say(note)
+        say(f"Wrote metrics.json, tokens.jsonl and report.html in {job.output_dir}.")
+    return metrics

@@ -1,0 +1,66 @@
+"""Each condition's figures, and the image's gain over it with an interval."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from uniter.evaluation.token_scores import Chunk
+
+RESAMPLES = 2000
+
+
+class Totals:
+    """`image_of`: (captions,) each caption's image number, or None without images."""
+
+    def __init__(self, names: Sequence[str], image_of: np.ndarray | None) -> None:
+        self._names, self._image_of = list(names), image_of
+        images = 1 if image_of is None else int(image_of.max()) + 1
+        self._tokens = np.zeros(images)
+        self._nll = np.zeros((len(names), images))
+        self._top1, self._top5 = np.zeros(len(names)), np.zeros(len(names))
+
+    def add(self, chunk: Chunk) -> None:
+        images = np.zeros(len(chunk.targets), np.int64)
+        if self._image_of is not None:
+            images = np.repeat(self._image_of[chunk.first :][: len(chunk.lens)], chunk.lens)
+        np.add.at(self._tokens, images, 1)
+        for total, nll in zip(self._nll, chunk.nll):
+            np.add.at(total, images, nll)
+        hits = chunk.guesses == chunk.targets[:, None]
+        self._top1 += hits[..., 0].sum(1)
+        self._top5 += hits.any(2).sum(1)
+
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        tokens = int(self._tokens.sum())
+        metrics = {}
+        for number, name in enumerate(self._names):
+            nll = float(self._nll[number].sum()) / tokens
+            metrics[name] = {
+                "tokens": tokens,
+                "nll": nll,
+                "perplexity": math.exp(min(nll, 700)),
+                "top1": float(self._top1[number]) / tokens,
+                "top5": float(self._top5[number]) / tokens,
+            }
+            if number and self._names[0] == "image":
+                saved_bits = (self._nll[number] - self._nll[0]) / math.log(2)
+                metrics[name]["gain"] = ratio_with_interval(saved_bits, self._tokens)
+        return metrics
+
+
+def ratio_with_interval(bits: np.ndarray, tokens: np.ndarray) -> dict[str, float | None]:
+    """Σbits / Σtokens, with a 95% percentile bootstrap over images. Both: (images,).
+
+    Images are resampled, not tokens, because the captions of one image are not independent.
+    """
+    bits, tokens = bits[tokens > 0], tokens[tokens > 0]
+    gain: dict[str, float | None] = {"bits_per_token": bits.sum() / tokens.sum()}
+    if len(bits) < 2:
+        return gain | {"low": None, "high": None}
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(len(bits), size=len(bits)) for _ in range(RESAMPLES))
+    ratios = [bits[drawn].sum() / tokens[drawn].sum() for drawn in draws]
+    low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
+    return gain | {"low": low, "high": high}

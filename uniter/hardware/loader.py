@@ -1,0 +1,119 @@
+"""Turning requests for batches into batches on the device, ahead of their use."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from uniter.engines.base import Engine
+from uniter.hardware.device import Compute, cores_per_rank
+from uniter.limits import ModelLimits
+from uniter_data import Batch, InputError, RowDataset, pack_rows
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: int
+    indices: np.ndarray
+    seed: int
+
+
+class _Batches(Dataset):
+    def __init__(self, datasets: Sequence[RowDataset], limits: ModelLimits) -> None:
+        self.datasets, self.limits = datasets, limits
+
+    def __getitem__(self, request: Request) -> Batch | InputError:
+        """Bad data comes back as a value: DataLoader would bury its message in a traceback."""
+        dataset = self.datasets[request.dataset]
+        try:
+            try:
+                batch = pack_rows(dataset.rows(request.indices, request.seed))
+                self.limits.check_batch(batch)
+            except ValueError:
+                self.limits.check_examples(dataset, request.indices, request.seed)
+                raise
+        except InputError as error:
+            return error
+        return batch
+
+
+def worker_count(wanted: int, engine: Engine, compute: Compute) -> int:
+    """Results do not depend on this, so we start no workers that would only compete for cores."""
+    cores = cores_per_rank(engine)
+    return min(wanted, cores if compute.is_gpu else max(1, cores // 8))
+
+
+def load_batches(
+    datasets: Sequence[RowDataset],
+    requests: Iterable[Request],
+    limits: ModelLimits,
+    compute: Compute,
+    workers: int = 0,
+    pin: bool = True,
+) -> Generator[Batch | InputError, None, None]:
+    """One batch for each request, in order."""
+    loader: DataLoader = DataLoader(
+        _Batches(datasets, limits),
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pin and compute.is_gpu,
+        worker_init_fn=_follow_parent,
+        generator=torch.Generator(),
+    )
+    yield from _copy_ahead(loader, compute.device) if compute.is_gpu else loader
+
+
+def checked(batch: Batch | InputError) -> Batch:
+    if isinstance(batch, InputError):
+        raise batch
+    return batch
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {
+        name: value.to(device, non_blocking=True) if torch.is_tensor(value) else value
+        for name, value in batch.items()
+    }
+
+
+def _copy_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Batch | InputError]:
+    """Copy on a side stream. The host runs ahead of the GPU, so copies overlap earlier batches."""
+    side = torch.cuda.Stream(device)
+    for batch in batches:
+        if not isinstance(batch, InputError):
+            with torch.cuda.stream(side):
+                batch = to_device(batch, device)
+            main = torch.cuda.current_stream(device)
+            main.wait_stream(side)
+            for tensor in filter(torch.is_tensor, batch.values()):
+                tensor.record_stream(main)
+        yield batch
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _follow_parent(_: int) -> None:
+    """Outlive a signal to the whole job, so that the parent can save, but never the parent."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+
+    def exit_with_parent() -> None:
+        if parent is not None:
+            parent.join()
+            os._exit(0)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()

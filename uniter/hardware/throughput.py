@@ -1,0 +1,97 @@
+"""Tokens per second, time spent waiting for data, and model FLOPs utilisation."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from uniter.engines.base import Engine
+from uniter.hardware.device import Compute
+from uniter.tasks import Task
+from uniter_data import Batch
+from uniter_model import UniterForPretraining
+
+# Dense 16-bit FLOP/s from NVIDIA's data sheets; the first name that matches counts.
+_GPU_PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+def peak_flops(compute: Compute) -> float:
+    """From the data sheet of a known GPU, and otherwise the best of a few matrix products."""
+    if compute.is_gpu and compute.precision != "fp32":
+        name = torch.cuda.get_device_name(compute.device)
+        for known, peak in _GPU_PEAKS.items():
+            if known in name:
+                return peak
+    size, dtype = (8192, compute.dtype) if compute.is_gpu else (1024, torch.float32)
+    matrix = torch.ones(size, size, dtype=dtype, device=compute.device)
+    product = torch.empty_like(matrix)
+    best = float("inf")
+    for _ in range(6):
+        started = time.perf_counter()
+        float(torch.mm(matrix, matrix, out=product)[0, 0])
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def token_count(batch: Batch) -> int:
+    return len(batch.get("token_source", batch["token_ids"]))
+
+
+def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bool) -> float:
+    """The matrix products of a forward and backward pass, less padding and what we skip."""
+    config, tokens = model.config, token_count(batch)
+    width, outputs = config.hidden_size, len(batch["outputs"]) if "outputs" in batch else tokens
+    mean_len = tokens / len(batch["row_lens"])
+    per_key = 2 * width * width
+    per_query = 2 * width * (width + config.intermediate_size + mean_len)
+    layers = config.num_hidden_layers
+    products = layers * tokens * per_key + ((layers - 1) * tokens + outputs) * per_query
+    products += predicts_words * outputs * width * (width + config.vocab_size)
+    regions = len(batch.get("region_features", ())) * model.img_dim * width
+    return 6 * products + 4 * regions  # features take no gradient
+
+
+class Throughput:
+    def __init__(self, model: UniterForPretraining, engine: Engine, compute: Compute) -> None:
+        self._model, self._engine, self._peak = model, engine, peak_flops(compute)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._since = time.perf_counter()
+        self._updates = self._tokens = 0
+        self._flops = self._waited = 0.0
+
+    def add_update(self, task: Task, batches: Iterable[Batch], waited: float) -> None:
+        self._updates += 1
+        self._waited += waited
+        for batch in batches:
+            self._tokens += token_count(batch)
+            self._flops += training_flops(self._model, batch, "cls" in task.heads)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+    def report(self) -> dict[str, float]:
+        """Over all ranks, since the last report. Every rank must call this."""
+        seconds, ranks = time.perf_counter() - self._since, self._engine.world_size
+        own = torch.tensor([self._tokens, self._flops, self._waited], dtype=torch.float64)
+        tokens, flops, waited = self._engine.sum(own).tolist()
+        report = {
+            "tokens_per_s": tokens / seconds,
+            "seconds_per_update": seconds / self._updates,
+            "data_wait": waited / ranks / seconds,
+            "mfu": flops / ranks / seconds / self._peak,
+        }
+        self._restart()
+        return report

@@ -1,0 +1,12 @@
+"""The training objectives. Importing this package registers the built-in ones."""
+
+from uniter.tasks import mlm
+from uniter.tasks.base import Source, Task
+from uniter.tasks.registry import register_task
+
+__all__ = [
+    "Source",
+    "Task",
+    "mlm",
+    "register_task",
+]

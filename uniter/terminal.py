@@ -1,0 +1,78 @@
+"""What we print. Users' text is never read as markup or as a control sequence."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 200
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object) -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: object) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def say_error(text: object) -> None:
+    print(f"error: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(printable(title), overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    _console().print(table)
+
+
+class ProgressBar:
+    """A context manager. It draws only on a terminal, and only if `show`."""
+
+    def __init__(self, title: str, total: int | None, done: int = 0, show: bool = True) -> None:
+        console = _console()
+        self.is_drawn = show and console.is_terminal
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            disable=not self.is_drawn,
+            refresh_per_second=2,
+            speed_estimate_period=300,
+        )
+        self._task = self._progress.add_task(title, total=total, completed=done, status="")
+
+    def __enter__(self) -> "ProgressBar":
+        if self.is_drawn:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_drawn:
+            self._progress.stop()
+
+    def advance(self, amount: int = 1) -> None:
+        self._progress.advance(self._task, amount)
+
+    def set_status(self, status: str) -> None:
+        self._progress.update(self._task, status=printable(status))

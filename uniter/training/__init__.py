@@ -1,0 +1,1 @@
+"""Pretraining: data streams, updates, logs and the run folder."""

@@ -1,0 +1,155 @@
+"""Opening a config's datasets, and checking them before the first update."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from uniter.checkpoints.restore import check_same_tokenizer
+from uniter.config.schema import DatasetConfig, TrainingConfig
+from uniter.limits import ModelLimits, check_budget, evenly_spaced
+from uniter.tasks import Source, Task
+from uniter.tasks.registry import load_plugin, make_task
+from uniter_data import (
+    ConcatDatasetWithLens,
+    DetectFeatLmdb,
+    ImageLmdbGroup,
+    InputError,
+    RowDataset,
+    TxtTokLmdb,
+    Vocabulary,
+)
+from uniter_data.errors import suggest
+from uniter_data.tokenization import DEFAULT_TOKENIZER
+
+_FINGERPRINTED_EXAMPLES = 64
+
+
+@dataclass
+class Pair:
+    """One task on one dataset."""
+
+    dataset_name: str
+    task: Task
+    dataset: RowDataset
+    weight: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset_name}/{self.task.name}"
+
+    def fingerprint(self) -> str:
+        """Tells data that has moved from data that has changed."""
+        sizes = self.dataset.sizes(0)
+        digest = hashlib.sha256(sizes.astype(np.int32).tobytes())
+        for row in self.dataset.rows(evenly_spaced(len(sizes), _FINGERPRINTED_EXAMPLES), 0):
+            digest.update(row.input_ids.astype(np.int64).tobytes())
+            if row.regions is not None:
+                digest.update(row.regions.features.tobytes())
+        return digest.hexdigest()
+
+
+class RunData:
+    """`fallback` is the vocabulary for data that names no tokenizer, if the config names none."""
+
+    def __init__(self, config: TrainingConfig, fallback: Vocabulary | None = None) -> None:
+        self._config = config
+        for plugin in config.plugins:
+            load_plugin(plugin)
+        entries = [*config.train_datasets, *config.val_datasets]
+        self.tasks = {name: make_task(name, config) for entry in entries for name in entry.tasks}
+        self._images = ImageLmdbGroup(
+            config.conf_th,
+            config.max_bb,
+            config.min_bb,
+            config.num_bb,
+            config.compressed_db or None,
+        )
+        self.txt_dbs: list[TxtTokLmdb] = []
+        self._dataset_notes: list[str] = []
+        train = [(entry, self._sources(entry, True)) for entry in config.train_datasets]
+        val = [(entry, self._sources(entry, False)) for entry in config.val_datasets]
+        self.vocabulary = self._common_vocabulary(fallback)
+        self.train = [pair for opened in train for pair in self._pairs(*opened) if pair.weight]
+        self.val = [pair for opened in val for pair in self._pairs(*opened)]
+        self.img_dbs: list[DetectFeatLmdb] = list(self._images.path2imgdb.values())
+        self.img_dim = self._common_width(0, "features")
+        uses_labels = any("region_classifier" in task.heads for task in self.tasks.values())
+        self.img_label_dim = self._common_width(1, "soft_labels") if uses_labels else None
+
+    def check_against(self, limits: ModelLimits) -> None:
+        for txt_db in self.txt_dbs:
+            limits.check_text_db(txt_db)
+        for pairs, key in ((self.train, "train_batch_size"), (self.val, "val_batch_size")):
+            for pair in pairs:
+                sizes = pair.dataset.largest_sizes()
+                if not len(sizes):
+                    raise InputError(f"The dataset {pair.name} is empty. Name other data.")
+                check_budget(pair.dataset, sizes, getattr(self._config, key), key)
+                limits.check_sample(pair.dataset)
+
+    def notes(self) -> list[str]:
+        """What was left out of the data, and why."""
+        too_long = [
+            f"{db.db_dir}: {db.too_long:,} captions longer than max_txt_len are left out."
+            for db in self.txt_dbs
+            if db.too_long
+        ]
+        return too_long + self._dataset_notes
+
+    def _sources(self, entry: DatasetConfig, training: bool) -> list[Source]:
+        tasks = [self.tasks[name] for name in entry.tasks]
+        for task in tasks:
+            if task.uses_regions and not entry.img:
+                raise InputError(
+                    f"The dataset {entry.name!r} has no img, which the task {task.name} needs. "
+                    "Add img, or use a task without images, such as blind_mlm."
+                )
+        known = [option for task in tasks for option in task.options]
+        for option in entry.options:
+            if option not in known:
+                fix = suggest(option, known) if known else "Remove it."
+                raise InputError(f"No task of {entry.name!r} has the option {option!r}. {fix}")
+        max_txt_len = self._config.max_txt_len if training else -1
+        images = [Path(img) for img in entry.img] or [None] * len(entry.db)
+        sources = [
+            Source(Path(db), img, training, max_txt_len, self._images, entry.options)
+            for db, img in zip(entry.db, images)
+        ]
+        if any(task.reads_text_db for task in tasks):
+            self.txt_dbs += [source.txt_db for source in sources]
+        return sources
+
+    def _common_vocabulary(self, fallback: Vocabulary | None) -> Vocabulary:
+        named = self._config.tokenizer
+        if not self.txt_dbs:
+            return (
+                fallback if fallback and not named else Vocabulary.load(named or DEFAULT_TOKENIZER)
+            )
+        first = self.txt_dbs[0]
+        for other in self.txt_dbs[1:]:
+            check_same_tokenizer(first.vocabulary, first.db_dir, other.vocabulary, other.db_dir)
+        if named:
+            vocabulary = Vocabulary.load(named)
+            check_same_tokenizer(first.vocabulary, first.db_dir, vocabulary, "the key tokenizer")
+            return vocabulary
+        return first.vocabulary
+
+    def _pairs(self, entry: DatasetConfig, sources: list[Source]) -> list[Pair]:
+        pairs = []
+        for source in sources:
+            source.vocabulary = self.vocabulary
+        for name, weight in zip(entry.tasks, entry.mix_ratio):
+            parts = [self.tasks[name].dataset(source) for source in sources]
+            self._dataset_notes += [part.note for part in parts if part.note]
+            dataset = parts[0] if len(parts) == 1 else ConcatDatasetWithLens(parts)
+            pairs.append(Pair(entry.name, self.tasks[name], dataset, weight))
+        return pairs
+
+    def _common_width(self, which: int, name: str) -> int | None:
+        widths = {db.widths[which]: db.img_dir for db in self.img_dbs if db.widths[which]}
+        if len(widths) > 1:
+            listed = " and ".join(f"{width} in {path}" for width, path in widths.items())
+            raise InputError(f"The width of {name} is {listed}. Use databases of one kind.")
+        return next(iter(widths), None)

@@ -1,0 +1,111 @@
+"""The optimizer, its schedule, clipping and loss scaling."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniter.config.schema import TrainingConfig
+from uniter.hardware.device import Compute
+from uniter_data import InputError
+
+_FINAL_RATE = 1e-8  # UNITER's rate where the linear decay reaches zero
+
+
+def learning_rate(step: int, peak: float, warmup: int, total: int) -> float:
+    """For update `step`, counted from 1."""
+    if step <= warmup:
+        return peak * step / warmup
+    return max(peak * (total - step) / (total - warmup), min(peak, _FINAL_RATE))
+
+
+class Optimizer:
+    """A parameter without a gradient is left alone: no decay and no momentum."""
+
+    def __init__(self, model: nn.Module, config: TrainingConfig, compute: Compute) -> None:
+        self._config = config
+        self._parameters = dict(model.named_parameters())
+        # Biases and LayerNorm gains are the one-dimensional parameters.
+        groups = [
+            {
+                "params": [p for p in self._parameters.values() if (p.dim() > 1) == decays],
+                "weight_decay": config.weight_decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        self._inner = _build(groups, config)
+        self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
+
+    def rate_at(self, step: int) -> float:
+        config = self._config
+        warmup = config.warmup_steps or 0
+        return learning_rate(step, config.learning_rate, warmup, config.num_train_steps)
+
+    def figures(self, step: int) -> dict[str, float]:
+        """For the log. Reading the loss scale waits for the device."""
+        scale = {"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}
+        return {"learning_rate": self.rate_at(step), **scale}
+
+    def step(self, step: int) -> Tensor:
+        """Apply and clear the gradients. Returns their norm, which is not finite on an overflow."""
+        for group in self._inner.param_groups:
+            group["lr"] = self.rate_at(step)
+        self.scaler.unscale_(self._inner)
+        moving = [p for p in self._parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm([p.grad for p in moving], foreach=True)  # type: ignore[misc]
+        if self._config.grad_norm > 0 and self._config.optim != "fused_lamb":
+            nn.utils.clip_grads_with_norm_(moving, self._config.grad_norm, norm, foreach=True)
+        self.scaler.step(self._inner)
+        self.scaler.update()
+        for parameter in moving:
+            parameter.grad = None
+        return norm
+
+    def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Tensors by parameter name, and the rest in a form for JSON."""
+        tensors = {
+            f"{name}/{key}": value.detach().cpu()
+            for name, parameter in self._parameters.items()
+            for key, value in self._inner.state.get(parameter, {}).items()
+        }
+        # apex counts steps for each group, not for each parameter.
+        steps = [int(group.get("step", 0)) for group in self._inner.param_groups]
+        return tensors, {"scaler": self.scaler.state_dict(), "group_steps": steps}
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor], rest: Mapping[str, Any]) -> None:
+        ordered = [p for group in self._inner.param_groups for p in group["params"]]
+        number_of = {id(parameter): number for number, parameter in enumerate(ordered)}
+        saved = self._inner.state_dict()
+        for full_name, value in tensors.items():
+            name, key = full_name.rsplit("/", 1)
+            saved["state"].setdefault(number_of[id(self._parameters[name])], {})[key] = value
+        for group, steps in zip(saved["param_groups"], rest["group_steps"]):
+            if steps:
+                group["step"] = steps
+        self._inner.load_state_dict(saved)
+        self.scaler.load_state_dict(rest["scaler"])
+
+
+def _build(groups: list[dict[str, Any]], config: TrainingConfig) -> Any:
+    common: dict[str, Any] = {"lr": config.learning_rate, "betas": config.betas}
+    if config.optim == "adamw":
+        return torch.optim.AdamW(groups, eps=1e-6, fused=True, **common)
+    if config.optim == "adam":
+        return torch.optim.Adam(groups, fused=True, **common)
+    if config.optim == "adamax":
+        return torch.optim.Adamax(groups, foreach=True, **common)
+    try:
+        from apex.optimizers import FusedAdam, FusedLAMB
+
+        if config.optim == "fused_adam":
+            return FusedAdam(groups, eps=1e-6, adam_w_mode=True, **common)
+        clip = config.grad_norm if config.grad_norm > 0 else math.inf
+        return FusedLAMB(groups, eps=1e-6, max_grad_norm=clip, **common)
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"optim {config.optim} needs NVIDIA's apex with its CUDA extensions, and a GPU "
+            f"({error}). Use adamw, which is fused too, or NVIDIA's PyTorch image. "
+            "The PyPI package called apex is unrelated."
+        ) from None

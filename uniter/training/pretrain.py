@@ -1,0 +1,117 @@
+"""From a config to a finished run: set-up, checks, resuming, and the closing words."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from uniter.checkpoints.folder import CHECKPOINTS
+from uniter.checkpoints.locate import Checkpoint
+from uniter.config.schema import TrainingConfig
+from uniter.engines.base import Engine
+from uniter.hardware.device import choose_compute
+from uniter.limits import ModelLimits
+from uniter.terminal import say
+from uniter.training.data import RunData
+from uniter.training.handover import shared_checkpoint, shared_resume_state
+from uniter.training.initial import build_model
+from uniter.training.run_folder import PastRun, RunFolder, outcome_of
+from uniter.training.trainer import Trainer
+
+WARMUP_SHARE = 0.05
+
+
+def pretrain(
+    config: TrainingConfig, engine: Engine | None = None, config_file: Path | None = None
+) -> Trainer:
+    """Train, or continue the run in `output_dir`. Every rank calls this."""
+    engine = engine or Engine()
+    with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
+        past = engine.on_main(folder.inspect)
+        config = _with_warmup(config, past)
+        spelled = engine.on_main(lambda: outcome_of(config, engine.world_size))
+        engine.on_main(lambda: folder.check_same_outcome(past, spelled))
+        source = past.checkpoint or config.checkpoint
+        trainer = build_trainer(
+            config, engine, shared_checkpoint(engine, source) if source else None
+        )
+        outcome = engine.on_main(lambda: spelled | _found_outcome(trainer))
+        engine.on_main(lambda: folder.check_same_outcome(past, outcome))
+        if past.checkpoint is not None:
+            trainer.load_state_dict(*shared_resume_state(engine, past.checkpoint))
+        finished = trainer.step >= config.num_train_steps
+        if not finished:
+            engine.on_main(lambda: folder.begin(past, config, outcome))
+            if engine.is_main:
+                _announce(trainer, past)
+            trainer.train()
+        if engine.is_main:
+            _conclude(trainer, finished)
+    return trainer
+
+
+def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | None) -> Trainer:
+    """Everything that can refuse a config, short of writing anything."""
+    with engine.together():
+        compute = choose_compute(engine, config.precision, config.fp16)
+        data = RunData(config, start.description.vocabulary if start else None)
+        model, description = build_model(config, data, start)
+        data.check_against(ModelLimits.of(model))
+        trainer = Trainer(config, data, model, description, engine, compute)
+    for parameter in trainer.model.parameters():  # other processors may draw other numbers
+        engine.broadcast(parameter.data)
+    return trainer
+
+
+def _with_warmup(config: TrainingConfig, past: PastRun) -> TrainingConfig:
+    """A lengthened run keeps the default warm-up that it began with."""
+    if config.warmup_steps is not None:
+        return config
+    default = round(WARMUP_SHARE * config.num_train_steps)
+    return replace(config, warmup_steps=past.outcome["warmup_steps"] if past.outcome else default)
+
+
+def _found_outcome(trainer: Trainer) -> dict[str, Any]:
+    """These keys count by what they stand for, so files may move between launches."""
+    return {
+        "precision": trainer.compute.precision,
+        "train_datasets": {
+            pair.name: [number, pair.weight, pair.fingerprint()]
+            for number, pair in enumerate(trainer.data.train)
+        },
+    }
+
+
+def _announce(trainer: Trainer, past: PastRun) -> None:
+    config, engine, model = trainer.config, trainer.engine, trainer.model
+    if past.outcome and past.outcome["num_train_steps"] < config.num_train_steps:
+        say(
+            f"num_train_steps goes from {past.outcome['num_train_steps']} to "
+            f"{config.num_train_steps}. The warm-up stays at {config.warmup_steps} updates, and the "
+            "learning rate steps up to the longer schedule, which decays to zero at the new end."
+        )
+    if past.checkpoint is not None:
+        say(f"Resuming from {past.checkpoint}.")
+    elif model.load_report is not None:
+        say(f"Starting from {config.checkpoint}. {model.load_report}")
+    if config.fp16 and config.precision == "auto" and not trainer.compute.is_gpu:
+        say("There is no GPU, so training is in float32 although fp16 is true.")
+    ranks = (
+        f"{engine.world_size} ranks under {engine.name}" if engine.world_size > 1 else engine.name
+    )
+    size = sum(parameter.numel() for parameter in model.parameters())
+    say(f"Training {size / 1e6:.1f}M parameters on {trainer.compute}, {ranks}.")
+    for pair in trainer.data.train:
+        say(f"{pair.name}: {len(pair.dataset):,} examples")
+    for note in trainer.data.notes():
+        say(note)
+
+
+def _conclude(trainer: Trainer, was_finished: bool) -> None:
+    saved = trainer.run / CHECKPOINTS / f"step_{trainer.step}"
+    if was_finished:
+        say(f"This run is finished already: see {saved}. Raise num_train_steps to train further.")
+    elif trainer.step < trainer.config.num_train_steps:
+        say(f"Stopped by a signal, and saved {saved}. Run the same command to continue.")
+    else:
+        say(f"Finished, and saved {saved}.")

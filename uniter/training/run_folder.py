@@ -1,0 +1,134 @@
+"""Claiming a run folder, and deciding where a run in it continues. Rank 0 alone uses this."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import IO, Any
+
+from uniter.checkpoints.folder import CHECKPOINTS, checkpoints_of, damage
+from uniter.config.files import read_model_config
+from uniter.config.schema import TrainingConfig
+from uniter.terminal import warn
+from uniter.training.metrics_log import read_metrics
+from uniter_data import InputError
+from uniter_data.storage.json_files import read_json_map, write_json
+from uniter_data.storage.staging import lock, staged_file
+from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
+
+RECORD = "run.json"
+_LOG_SUFFIXES = (".log", ".out", ".err")
+_KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
+_BATCHES = "ranks × gradient_accumulation_steps"
+
+
+def outcome_of(config: TrainingConfig, world_size: int) -> dict[str, Any]:
+    """The keys that decide a run's weights, as far as the config alone can tell."""
+    values = asdict(config)
+    outcome = {
+        field.name: values[field.name]
+        for field in fields(config)
+        if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
+    }
+    outcome[_BATCHES] = outcome.pop("gradient_accumulation_steps") * world_size
+    outcome["betas"] = list(config.betas)
+    outcome["checkpoint"] = config.checkpoint and os.path.normpath(config.checkpoint)
+    outcome["model_config"] = read_model_config(config.model_config).to_dict()
+    return outcome
+
+
+@dataclass
+class PastRun:
+    """What the folder held before this launch."""
+
+    outcome: dict[str, Any] | None = None
+    checkpoint: Path | None = None  # the newest whole one
+    damaged: tuple[Path, ...] = ()  # newer than it
+
+
+class RunFolder:
+    def __init__(self, path: Path, config_file: Path | None = None) -> None:
+        self.path, self._config_file = path, config_file
+        self._lock: IO[str] | None = None
+
+    def inspect(self) -> PastRun:
+        if self.path.is_file():
+            raise InputError(f"output_dir {self.path} is a file. Name a folder.")
+        if not (self.path / RECORD).exists():
+            if foreign := [entry.name for entry in self.path.glob("*") if self._is_foreign(entry)]:
+                raise InputError(
+                    f"{self.path} exists already and holds {foreign[0]}, but no run that can be "
+                    "continued. Nothing is overwritten: choose another output_dir."
+                )
+            return PastRun()
+        self._claim()
+        record = read_json_map(self.path / RECORD)
+        check_format_version(record, self.path)
+        damaged: list[Path] = []
+        for folder in reversed(checkpoints_of(self.path)):
+            if damage(folder) is None:
+                return PastRun(record["outcome"], folder, tuple(damaged))
+            damaged.append(folder)
+        if damaged:
+            raise InputError(
+                f"{damaged[0]} is damaged ({damage(damaged[0])}), and no earlier checkpoint is "
+                f"whole. Restore it, or remove {self.path / CHECKPOINTS} to train from the start."
+            )
+        return PastRun(record["outcome"] if read_metrics(self.path) else None)
+
+    def check_same_outcome(self, past: PastRun, outcome: Mapping[str, Any]) -> None:
+        if past.outcome is None:
+            return
+        before, now = past.outcome["num_train_steps"], outcome["num_train_steps"]
+        differences = [
+            _difference(key, past.outcome[key], value)
+            for key, value in outcome.items()
+            if past.outcome.get(key, value) != value
+            and not (key == "num_train_steps" and now > before)
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
+                "Restore them to continue it, or choose another output_dir."
+            )
+
+    def begin(self, past: PastRun, config: TrainingConfig, outcome: Mapping[str, Any]) -> None:
+        """The first write, made only after every check has passed."""
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._claim()
+            if (self.path / RECORD).exists():
+                raise InputError(
+                    f"Another run has started in {self.path}. Choose another output_dir."
+                )
+        for folder in past.damaged:
+            warn(f"{folder} is damaged ({damage(folder)}). Using the checkpoint before it.")
+            aside = folder.with_name(f"{folder.name}.damaged")
+            shutil.rmtree(aside, ignore_errors=True)
+            folder.rename(aside)
+        for leftover in (self.path / CHECKPOINTS).glob(".step_*"):
+            shutil.rmtree(leftover)
+        record = {"format_version": FORMAT_VERSION, "config": asdict(config), "outcome": outcome}
+        with staged_file(self.path / RECORD) as path:
+            write_json(path, record)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def _claim(self) -> None:
+        message = f"Another live run is using {self.path}. Stop it, or choose another output_dir."
+        self._lock = lock(self.path / ".lock", message)
+
+    def _is_foreign(self, entry: Path) -> bool:
+        """A job's log and the config itself may be there before the run is."""
+        is_config = self._config_file is not None and entry.resolve() == self._config_file.resolve()
+        return not (entry.name.startswith(".") or entry.suffix in _LOG_SUFFIXES or is_config)
+
+
+def _difference(key: str, before: Any, now: Any) -> str:
+    if isinstance(before, dict) and isinstance(now, dict):
+        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
+        return f"{key} differs in {', '.join(changed)}"
+    return f"{key} was {before}, is now {now}"

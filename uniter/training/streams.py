@@ -1,0 +1,79 @@
+"""Which batches each update takes: a function of the seed and the position in the run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from uniter.hardware.loader import Request
+from uniter.training.data import Pair
+from uniter_data.batching.plan import plan_epoch
+from uniter_data.randomness import derive_seed, uniform
+
+Positions = Mapping[str, Sequence[int]]  # each pair's name → (epoch, cursor)
+
+
+@dataclass(frozen=True)
+class Update:
+    step: int
+    pair: Pair
+    requests: list[Request]  # this rank's
+    dropout_seeds: list[int]
+    examples: int  # over all ranks
+    positions: Positions  # of every stream once this update is done
+
+
+class Stream:
+    """A pair's endless batches, epoch after epoch."""
+
+    def __init__(
+        self, number: int, pair: Pair, budget: int, seed: int, epoch: int = 0, cursor: int = 0
+    ) -> None:
+        self._number, self._pair, self._budget = number, pair, budget
+        self._seed = derive_seed(seed, pair.name)
+        self.epoch, self.cursor = epoch, cursor
+        self._plan: list[np.ndarray] = []
+
+    def take(self) -> tuple[Request, int]:
+        """The next batch, and the seed of its dropout."""
+        epoch_seed = derive_seed(self._seed, self.epoch)
+        if not self._plan:
+            self._plan = plan_epoch(self._pair.dataset.sizes(epoch_seed), self._budget, epoch_seed)
+        request = Request(self._number, self._plan[self.cursor], epoch_seed)
+        dropout_seed = derive_seed(epoch_seed, self.cursor)
+        self.cursor += 1
+        if self.cursor == len(self._plan):
+            self.epoch, self.cursor, self._plan = self.epoch + 1, 0, []
+        return request, dropout_seed
+
+
+def plan_updates(
+    pairs: Sequence[Pair],
+    *,
+    budget: int,
+    seed: int,
+    accumulation: int = 1,
+    rank: int = 0,
+    world_size: int = 1,
+    first_step: int = 1,
+    positions: Positions | None = None,
+) -> Iterator[Update]:
+    streams = [
+        Stream(number, pair, budget, seed, *(positions or {}).get(pair.name, (0, 0)))
+        for number, pair in enumerate(pairs)
+    ]
+    thresholds = np.cumsum([pair.weight for pair in pairs])
+    for step in count(first_step):
+        draw = uniform(derive_seed(seed, "task"), step)[0] * thresholds[-1]
+        drawn = int(np.searchsorted(thresholds[:-1], draw, side="right"))
+        taken = [streams[drawn].take() for _ in range(world_size * accumulation)]
+        own = taken[rank::world_size]
+        yield Update(
+            step,
+            pairs[drawn],
+            [request for request, _ in own],
+            [dropout_seed for _, dropout_seed in own],
+            sum(len(request.indices) for request, _ in taken),
+            {pair.name: (stream.epoch, stream.cursor) for pair, stream in zip(pairs, streams)},
+        )

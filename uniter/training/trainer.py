@@ -1,0 +1,140 @@
+"""The training loop. It names no task."""
+
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from itertools import islice, tee
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from uniter.checkpoints.folder import CHECKPOINTS, Description, prune, write_checkpoint
+from uniter.config.schema import TrainingConfig
+from uniter.engines.base import Engine
+from uniter.hardware.device import Compute
+from uniter.hardware.loader import checked, load_batches, worker_count
+from uniter.hardware.throughput import Throughput
+from uniter.limits import ModelLimits
+from uniter.training.data import RunData
+from uniter.training.meter import Meter
+from uniter.training.reporter import Reporter
+from uniter.training.signals import StopRequest
+from uniter.training.step import Stepper
+from uniter.training.streams import Positions, Update, plan_updates
+from uniter.training.validation import validate
+from uniter_data import Batch, InputError
+from uniter_model import UniterForPretraining
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: TrainingConfig,
+        data: RunData,
+        model: UniterForPretraining,
+        description: Description,
+        engine: Engine,
+        compute: Compute,
+    ) -> None:
+        self.config, self.data, self.description = config, data, description
+        self.engine, self.compute = engine, compute
+        self.model = model.to(compute.device).train()
+        self.stepper = Stepper(self.model, config, engine, compute)
+        self.meter = Meter(engine, scales_loss=compute.precision == "fp16")
+        self.run = Path(config.output_dir)
+        self.step = 0
+        self.positions: Positions = {}
+
+    def load_state_dict(self, optimizer: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        self.step, self.positions = state["step"], state["positions"]
+        self.stepper.optimizer.load_state_dict(optimizer, state["optimizer"])
+        self.meter.load_state_dict(state["meter"])
+
+    def train(self) -> None:
+        """Up to `num_train_steps`, or until a signal asks for a stop."""
+        with self.engine.together():
+            reporter = Reporter(self.config, self.data.train, self.step, self.engine.is_main)
+        throughput = Throughput(self.model, self.engine, self.compute)
+        with StopRequest() as stop_request, reporter, closing(self.updates()) as updates:
+            for update, batches, waited in updates:
+                stop = self.train_step(update, batches, bool(stop_request))
+                throughput.add_update(update.pair.task, map(checked, batches), waited)
+                reporter.advance()
+                self._after_step(reporter, throughput, stop)
+                if stop:
+                    break
+
+    def _after_step(self, reporter: Reporter, throughput: Throughput, stop: bool) -> None:
+        config, total = self.config, self.config.num_train_steps
+        logs, validates, saves = (
+            self.step % (interval or total) == 0 or self.step == total
+            for interval in (config.log_steps, config.valid_steps, config.save_steps)
+        )
+        if logs or validates or saves or stop:
+            self.meter.read_back()
+        if logs:
+            figures = throughput.report() | self.stepper.optimizer.figures(self.step)
+            reporter.trained(self.step, self.meter, figures)
+            self.meter.window = {}
+        with throughput.paused():
+            val_loss = self._validate(reporter) if validates and self.data.val else None
+            if saves or stop:
+                self.engine.on_main(lambda: self._save(reporter, val_loss))
+
+    def updates(self) -> Generator[tuple[Update, list[Batch | InputError], float], None, None]:
+        """Each update to come, this rank's batches for it, and the seconds they took."""
+        config, engine = self.config, self.engine
+        planned = plan_updates(
+            self.data.train,
+            budget=config.train_batch_size,
+            seed=config.seed,
+            accumulation=config.gradient_accumulation_steps,
+            rank=engine.rank,
+            world_size=engine.world_size,
+            first_step=self.step + 1,
+            positions=self.positions,
+        )
+        updates, ahead = tee(islice(planned, config.num_train_steps - self.step))
+        loaded = load_batches(
+            [pair.dataset for pair in self.data.train],
+            (request for update in ahead for request in update.requests),
+            ModelLimits.of(self.model),
+            self.compute,
+            worker_count(config.n_workers, engine, self.compute),
+            config.pin_mem,
+        )
+        with closing(loaded):
+            for update in updates:
+                started = time.perf_counter()
+                batches = list(islice(loaded, len(update.requests)))
+                yield update, batches, time.perf_counter() - started
+
+    def train_step(self, update: Update, batches: list[Batch | InputError], stop: bool) -> bool:
+        """Returns whether any rank was asked to stop."""
+        task, seeds = update.pair.task, update.dropout_seeds
+        result = self.stepper.train_step(update.step, task, batches, seeds, stop)
+        self.meter.record(update, result)
+        self.step, self.positions = update.step, update.positions
+        return result.stop
+
+    def _validate(self, reporter: Reporter) -> float:
+        totals = validate(self.model, self.data.val, self.config, self.engine, self.compute)
+        for pair, sums in zip(self.data.val, totals):
+            reporter.validated(self.step, pair, sums)
+        return fmean(sums.means()["loss"] for sums in totals)
+
+    def _save(self, reporter: Reporter, val_loss: float | None) -> None:
+        reporter.sync()
+        tensors, rest = self.stepper.optimizer.state_dict()
+        state = {
+            "step": self.step,
+            "positions": self.positions,
+            "optimizer": rest,
+            "meter": self.meter.state_dict(),
+            "val_loss": val_loss,
+        }
+        folder = self.run / CHECKPOINTS / f"step_{self.step}"
+        write_checkpoint(folder, self.model, self.description, tensors, state)
+        prune(self.run, self.config.keep_checkpoints)
