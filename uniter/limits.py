@@ -72,8 +72,8 @@ class ModelLimits:
             return "has token ids that are not whole numbers. Rebuild the data."
         if ids.min() < 0 or ids.max() >= self.vocab_size:
             return (
-                f"has the token id {ids.min() if ids.min() < 0 else ids.max()}, outside the model's "
-                f"vocabulary of {self.vocab_size:,}. Tokenize it with the model's tokenizer."
+                f"has the token id {ids.min() if ids.min() < 0 else ids.max()}, outside the "
+                f"model's vocabulary of {self.vocab_size:,}. Use the model's tokenizer."
             )
         if length > self.positions:
             return (
@@ -92,7 +92,8 @@ def check_not_empty(txt_db: TxtTokLmdb) -> None:
     if not txt_db.caption_lens.any():
         fix = "Name another database."
         if txt_db.too_long:
-            fix = f"All {txt_db.too_long:,} are longer than max_txt_len {txt_db.max_txt_len}: raise it."
+            limit = txt_db.max_txt_len
+            fix = f"All {txt_db.too_long:,} are longer than max_txt_len {limit}: raise it."
         raise InputError(f"{txt_db.db_dir} is empty: it has no captions to use. {fix}")
 
 

@@ -1,14 +1,16 @@
 """Ranks started by horovodrun or mpirun."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from uniter.engines.base import Engine, T
 from uniter_data import InputError
+
+_POLL_SECONDS = 1e-4
 
 
 class HorovodEngine(Engine):
@@ -30,8 +32,8 @@ class HorovodEngine(Engine):
             ) from None
         if hvd.size() != expected_size:
             raise InputError(
-                f"The launcher started {expected_size} ranks, but Horovod sees {hvd.size()}: it was "
-                "built without MPI. Launch with `horovodrun --gloo` or torchrun."
+                f"The launcher started {expected_size} ranks, but Horovod sees {hvd.size()}: "
+                "it was built without MPI. Launch with `horovodrun --gloo` or torchrun."
             )
         self._hvd = hvd
         self.rank, self.world_size = hvd.rank(), hvd.size()
@@ -41,14 +43,21 @@ class HorovodEngine(Engine):
         # Horovod caches its negotiation by name, which must therefore fix the shape.
         name = f"{name}.{tensor.numel()}.{tensor.dtype}"
         handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
-        return lambda: self._hvd.synchronize(handle)
+
+        def wait() -> None:
+            # Horovod's own wait spins, on the very cores that a CPU exchange needs.
+            while not tensor.is_cuda and not self._hvd.poll(handle):
+                time.sleep(_POLL_SECONDS)
+            self._hvd.synchronize(handle)
+
+        return wait
 
     def broadcast(self, tensor: Tensor) -> None:
         self._hvd.broadcast_(tensor.view(-1), root_rank=0)
 
     def gather(self, value: T) -> list[T]:
-        with torch.inference_mode(False):
-            return self._hvd.allgather_object(value)
+        # The default name is the value's type, and ranks that differ in it would wait for ever.
+        return self._hvd.allgather_object(value, name="gather")
 
     def close(self) -> None:
         self._hvd.shutdown()

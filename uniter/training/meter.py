@@ -1,4 +1,4 @@
-"""Training's running totals, read back from the device only when a log line or a save needs them."""
+"""Training's running totals, read back from the device only for a log line or a save."""
 
 import math
 from collections.abc import Mapping

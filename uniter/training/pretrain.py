@@ -87,8 +87,8 @@ def _announce(trainer: Trainer, past: PastRun) -> None:
     if past.outcome and past.outcome["num_train_steps"] < config.num_train_steps:
         say(
             f"num_train_steps goes from {past.outcome['num_train_steps']} to "
-            f"{config.num_train_steps}. The warm-up stays at {config.warmup_steps} updates, and the "
-            "learning rate steps up to the longer schedule, which decays to zero at the new end."
+            f"{config.num_train_steps}. The warm-up stays at {config.warmup_steps} updates, and "
+            "the learning rate steps up to the longer schedule, which reaches zero at the new end."
         )
     if past.checkpoint is not None:
         say(f"Resuming from {past.checkpoint}.")

@@ -114,7 +114,7 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
             caption = self.describe(int((self.image_of == absent[0]).argmax()))
             raise InputError(
                 f"The {caption} names the image {self.image_keys[absent[0]]!r}, which is not in "
-                f"{img_db.img_dir} ({len(absent):,} of {len(self.image_keys):,} images are absent). "
+                f"{img_db.img_dir} ({len(absent):,} of {len(self.image_keys):,} are absent). "
                 "Name the matching image database, or run `uniter prepare-text` with --img_db."
             )
         self.region_counts = np.fromiter(map(img_db.count, self.image_keys), np.int32)

@@ -1,0 +1,69 @@
+"""Each shortcut against the plain computation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import assert_near
+from uniter.evaluation.token_scores import _top_k
+from uniter_model.attention import attend, attention_weights
+from uniter_model.dropout import dropout
+from uniter_model.layout import Grid
+from uniter_model.vocabulary_loss import vocabulary_loss
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    ones = torch.ones(1000, 501, requires_grad=True)
+    dropped = dropout(ones, 0.1)
+    assert float((dropped == 0).float().mean()) == pytest.approx(0.1, abs=0.002)
+    assert float(dropped.detach().mean()) == pytest.approx(1, abs=0.003)
+    dropped.sum().backward()
+    assert_near(ones.grad, dropped.detach())
+    assert not torch.equal(dropout(ones, 0.1), dropped)
+    torch.manual_seed(0)
+    assert_near(dropout(ones, 0.1, residual=ones), dropped + 1)
+
+
+def test_written_out_attention_equals_sdpa():
+    query, key, value = torch.randn(3, 2, 4, 5, 8, generator=torch.Generator().manual_seed(0))
+    bias = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, -torch.inf, -torch.inf]])[:, None, None]
+    expected = attend(query, key, value, bias, p=0)
+    assert_near(attention_weights(query, key, bias) @ value, expected)
+    assert_near(attend(query, key, value, bias, p=1e-9), expected)
+
+
+@pytest.mark.parametrize("scale", [1, 60])
+def test_the_fused_loss_equals_cross_entropy(scale):
+    torch.manual_seed(0)
+    inputs = [
+        (torch.randn(shape) * s).requires_grad_()
+        for shape, s in (((9, 6), scale), ((50, 6), 1), ((50,), 1))
+    ]
+    logits = F.linear(*inputs)
+    targets, weights = torch.cat([logits[:4].argmax(1), torch.arange(5)]), torch.rand(9)
+    expected = F.cross_entropy(logits, targets, reduction="none")
+    loss, correct = vocabulary_loss(*inputs, targets)
+    assert_near(loss, expected)
+    assert torch.equal(correct, logits.argmax(1) == targets)
+    assert_near(
+        torch.autograd.grad(loss @ weights, inputs), torch.autograd.grad(expected @ weights, inputs)
+    )
+
+
+@pytest.mark.parametrize("width", [7, 320, 1001])
+def test_grouped_top_k_equals_top_k(width):
+    scores = torch.randn(40, width, generator=torch.Generator().manual_seed(0))
+    scores[0, -5:] += 9
+    assert_near(tuple(_top_k(scores, 5)), tuple(scores.topk(5)), 0)
+
+
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=6).filter(any))
+def test_a_grid_pads_and_unpads(lens):
+    flat = torch.arange(sum(lens))
+    grid = Grid.of(torch.tensor(lens), max(lens), sum(lens))
+    assert grid.is_real.sum(1).tolist() == lens
+    assert torch.equal(grid.pad(flat)[grid.is_real], flat)
+    assert torch.equal(grid.unpad(grid.pad(flat)), flat)
