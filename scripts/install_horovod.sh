@@ -21,10 +21,6 @@ patch_source() {
     # Gloo needs C++17 to link, and torch's headers need C++20.
     sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' CMakeLists.txt
     sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' horovod/torch/CMakeLists.txt
-    if [ -z "${HOROVOD_GPU_OPERATIONS:-}" ] && ! command -v nvcc >/dev/null; then
-        # PyPI's torch is a CUDA build, for which Horovod would insist on a CUDA toolkit.
-        sed -i 's/elseif (Pytorch_CUDA AND NOT HAVE_CUDA)/elseif (FALSE)/' horovod/torch/CMakeLists.txt
-    fi
 }
 
 # Link the NCCL that torch loads. A pip wheel has it only under its versioned name.
@@ -57,9 +53,9 @@ build_wheel() {
     # The bundled Gloo asks for CMake 2.8, which CMake 4 refuses without this.
     export CMAKE_POLICY_VERSION_MINIMUM=3.5
     export MAKEFLAGS=-j${MAX_JOBS:-$(nproc)}
-    # CMake looks for the toolkit beside nvcc, and misses it when the one on PATH is a wrapper.
+    # CMake and torch look for the toolkit beside nvcc, and miss it if PATH holds a wrapper.
     if [ -x "${CUDA_HOME:=/usr/local/cuda}/bin/nvcc" ]; then
-        export HOROVOD_CUDA_HOME=${HOROVOD_CUDA_HOME:-$CUDA_HOME}
+        export CUDA_HOME HOROVOD_CUDA_HOME=${HOROVOD_CUDA_HOME:-$CUDA_HOME}
     fi
     if [ "${HOROVOD_GPU_OPERATIONS:-}" = NCCL ] && [ -z "${HOROVOD_NCCL_HOME:-}" ]; then
         use_nccl_of_torch

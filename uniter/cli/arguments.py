@@ -28,9 +28,16 @@ class Parser(argparse.ArgumentParser):
         self.flag("precision", "of the forward pass", choices=precisions, default="fp32")
         self.flag("n_workers", "loader processes per rank", type=int, default=4)
 
+    def table_flags(self) -> None:
+        self.flag("delimiter", "of a table, such as ; or tab", "sep", type=_delimiter)
+        self.flag("encoding", "of a table", default="utf-8")
+
+    def writing_flags(self) -> None:
+        self.flag("strict", "stop at the first broken row or file", action="store_true")
+        self.flag("overwrite", "replace an existing database", action="store_true")
+
     def region_flags(self) -> None:
-        group = "; default: the image database's only layout, or the checkpoint's"
-        self.flag("conf_th", f"region confidence threshold, or -1{group}", type=float)
+        self.flag("conf_th", "region confidence threshold; -1 for a fixed number", type=float)
         self.flag("max_bb", "most regions of an image", type=positive)
         self.flag("min_bb", "fewest regions of an image", type=int)
         self.flag("num_bb", "regions of an image when conf_th is -1", type=positive)
@@ -48,6 +55,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text.lower() in ("tab", "\\t") else text
+    if len(text) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character")
+    return text
 
 
 def region_options(args: argparse.Namespace) -> dict[str, Any]:

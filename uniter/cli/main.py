@@ -10,6 +10,9 @@ from uniter.cli.arguments import Parser
 
 COMMANDS = {
     "demo": "make a small corpus, train on it and evaluate, offline",
+    "prepare-text": "make a text database from a caption file",
+    "prepare-images": "make an image database from photographs or feature files",
+    "check": "validate and summarise data",
     "pretrain": "train, or continue a run",
     "eval-mlm": "score every token with the image and without",
 }

@@ -70,6 +70,7 @@ class RunData:
         self._dataset_notes: list[str] = []
         train = [(entry, self._sources(entry, True)) for entry in config.train_datasets]
         val = [(entry, self._sources(entry, False)) for entry in config.val_datasets]
+        self.sources = [source for _, sources in train + val for source in sources]
         self.vocabulary = self._common_vocabulary(fallback)
         self.train = [pair for opened in train for pair in self._pairs(*opened) if pair.weight]
         self.val = [pair for opened in val for pair in self._pairs(*opened)]

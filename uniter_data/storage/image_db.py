@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 
 from uniter_data.errors import InputError, MissingRecordError
 from uniter_data.storage.array_records import DECODE_ERRORS, Arrays, decode_msgpack, decode_npz
-from uniter_data.storage.image_layout import RegionRule, find_lmdb, is_compressed
+from uniter_data.storage.image_layout import RegionRule, find_lmdb, is_compressed, rule_in_name
 from uniter_data.storage.json_files import read_json_map
 from uniter_data.storage.lmdb_store import LmdbReader
 from uniter_data.storage.staging import check_finished
@@ -163,6 +163,12 @@ class DetectFeatLmdb:
     def _count_from_record(self, key: str) -> int:
         arrays = self.arrays(key, ("features", "norm_bb", "conf"))
         return self.rule.count(len(arrays["features"]), arrays.get("conf"))
+
+
+def open_any_layout(img_dir: Path) -> DetectFeatLmdb:
+    """For callers that need only the keys, which all of a folder's layouts share."""
+    first = next(img_dir.glob("*/data.mdb"), None)
+    return DetectFeatLmdb(img_dir, **asdict(rule_in_name(first.parent.name if first else "")))
 
 
 class ImageLmdbGroup:

@@ -43,7 +43,7 @@ class RegionRule:
         if self.is_fixed:
             return min(rows, self.num_bb)
         confident = rows if conf is None else int((conf > self.conf_th).sum())
-        return min(rows, self.max_bb, max(self.min_bb, confident))
+        return min(rows, self.max_bb, max(self.min_bb, confident, 1))
 
 
 def find_lmdb(img_dir: Path, rule: RegionRule, compress: bool | None) -> tuple[Path, RegionRule]:
@@ -57,7 +57,7 @@ def find_lmdb(img_dir: Path, rule: RegionRule, compress: bool | None) -> tuple[P
         if name in present:
             return img_dir / name, rule
     if len(present) == 1 and rule == RegionRule() and compress is None:
-        return img_dir / present[0], _rule_in_name(present[0])
+        return img_dir / present[0], rule_in_name(present[0])
     if present:
         raise InputError(
             f"{img_dir} holds {', '.join(present)}, but not {wanted[0]}. "
@@ -77,7 +77,7 @@ def lmdb_name(rule: RegionRule, keep_all: bool, compress: bool) -> str:
     return ("all" if keep_all else rule.folder_name) + (_COMPRESSED if compress else "")
 
 
-def _rule_in_name(name: str) -> RegionRule:
+def rule_in_name(name: str) -> RegionRule:
     if match := re.match(r"feat_th(\d+(?:\.\d+)?)_max(\d+)_min(\d+)", name):
         conf_th = float(match[1]) if "." in match[1] else int(match[1])
         return RegionRule(conf_th, int(match[2]), int(match[3]))

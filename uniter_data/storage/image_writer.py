@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +23,7 @@ from uniter_data.storage.versions import FORMAT_VERSION
 ARRAY_NAMES = ("features", "norm_bb", "conf", "soft_labels")
 _PROGRESS = "progress.json"
 _JOURNAL = "journal.jsonl"
-_JOURNAL_EVERY = 256
+_JOURNAL_IMAGES, _JOURNAL_SECONDS = 256, 5
 
 
 class DetectFeatLmdbWriter:
@@ -55,6 +56,7 @@ class DetectFeatLmdbWriter:
         self._counts: dict[str, int] = {}
         self._widths: dict[str, int] = {}
         self._unjournaled: dict[str, int] = {}
+        self._committed_at = time.monotonic()
         name = lmdb_name(rule, keep_all, compress)
         self._continue_or_clear([job, name, asdict(rule), self._meta])
         self._store = LmdbWriter(self._stage.path / name, durable=job is not None)
@@ -82,17 +84,19 @@ class DetectFeatLmdbWriter:
     def add(self, key: str, arrays: Mapping[str, np.ndarray], count: int | None = None) -> None:
         """`arrays`: features (n, d), norm_bb (n, 6), and maybe conf (n, 1), soft_labels (n, c).
 
-        `count` is the number of regions in use, by default what the rule gives.
+        With a `count` of regions in use, the rule is not applied and every row is stored.
         """
         if key in self._counts or key == KEYS_RECORD:
             raise InputError(f"{self._stage.target}: two images have the key {key!r}. Rename one.")
         stored = self._as_float16(key, arrays)
-        count = count or self._rule.count(len(stored["features"]), stored.get("conf"))
-        if not self._keep_all:
-            stored = {name: array[:count] for name, array in stored.items()}
+        if count is None:
+            count = self._rule.count(len(stored["features"]), stored.get("conf"))
+            if not self._keep_all:
+                stored = {name: array[:count] for name, array in stored.items()}
         self._store.put(key, self._encode(stored))
         self._counts[key] = self._unjournaled[key] = count
-        if len(self._unjournaled) >= _JOURNAL_EVERY:
+        is_due = time.monotonic() - self._committed_at > _JOURNAL_SECONDS
+        if is_due or len(self._unjournaled) >= _JOURNAL_IMAGES:
             self._commit()
 
     def _as_float16(self, key: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
@@ -124,7 +128,7 @@ class DetectFeatLmdbWriter:
         self._store.commit()
         with (self._stage.path / _JOURNAL).open("a") as journal:
             journal.write(json.dumps([self._widths, self._unjournaled]) + "\n")
-        self._unjournaled = {}
+        self._unjournaled, self._committed_at = {}, time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -135,9 +139,12 @@ class DetectFeatLmdbWriter:
         try:
             if error is None:
                 self._finish()
+            elif self._job and isinstance(error, KeyboardInterrupt):
+                self._commit()
         finally:
             self._store.close()
-            if self._job and (self._stage.path / _JOURNAL).exists():
+            can_continue = self._job and not isinstance(error, InputError)
+            if can_continue and (self._stage.path / _JOURNAL).exists():
                 self._stage.release()
             else:
                 self._stage.discard()

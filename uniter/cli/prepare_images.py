@@ -1,0 +1,64 @@
+"""`uniter prepare-images`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from uniter.cli.arguments import Parser, positive, region_options
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "source",
+        type=Path,
+        nargs="+",
+        help="a folder of photographs or .npz files, a TSV of features, or databases to merge",
+    )
+    parser.flag("output_dir", "the new image database", type=Path, required=True)
+    parser.flag("extractor", "a Hugging Face name or folder", default="facebook/dinov2-small")
+    parser.flag("grid", "N, for N×N cells (default: 4)", type=positive)
+    parser.flag("image_size", "in pixels (default: 224, or 800 for DETR)", type=positive)
+    parser.flag("batch_size", "photographs at a time", type=positive, default=32)
+    parser.flag("shard", "I/N: do only part I of N; merge the N results afterwards", type=_shard)
+    parser.region_flags()
+    parser.writing_flags()
+
+
+def run(args: argparse.Namespace) -> None:
+    from uniter.hardware.device import keep_freed_memory
+    from uniter.terminal import ProgressBar, say, warn
+    from uniter_data import RegionRule
+    from uniter_data.prepare.extractors import ExtractorSettings
+    from uniter_data.prepare.images import ImageJob, open_image_source, prepare_images
+    from uniter_data.prepare.skipping import Skipper
+
+    options = region_options(args)
+    job = ImageJob(
+        sources=args.source,
+        output_dir=args.output_dir,
+        extractor=ExtractorSettings(args.extractor, args.grid or 0, args.image_size or 0),
+        batch_size=args.batch_size,
+        shard=args.shard,
+        compress=options.pop("compress", False),
+        rule=RegionRule(**options) if options else None,
+        overwrite=args.overwrite,
+    )
+    keep_freed_memory()
+    source, skipper = open_image_source(job), Skipper(warn, args.strict)
+    say(f"Reading {source.description}.")
+    index, shards = job.shard or (0, 1)
+    with ProgressBar("images", source.total and len(range(index, source.total, shards))) as bar:
+        summary = prepare_images(job, source, skipper, bar.advance)
+    if summary.continued:
+        say(f"Continued an interrupted run, which had done {summary.continued:,} images.")
+    if skipper.count:
+        say(f"Unreadable images left out: {skipper.count:,}.")
+    say(f"Wrote {summary.images:,} images to {args.output_dir}.")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    """Shard N/N is shard 0/N, so job arrays may count from 0 or from 1."""
+    match = re.fullmatch(r"(\d+)/([1-9]\d*)", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N")
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -1,0 +1,1 @@
+"""Looking over data and machines before a run."""

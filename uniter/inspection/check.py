@@ -1,0 +1,89 @@
+"""`check`: read all of the data, and say whether training would work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from uniter.checkpoints.locate import read_checkpoint
+from uniter.config.files import load_config
+from uniter.engines.base import Engine
+from uniter.inspection.findings import Findings, Kind
+from uniter.inspection.image_scan import scan_images
+from uniter.inspection.text_scan import scan_text
+from uniter.terminal import say
+from uniter.training.pretrain import build_trainer
+from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
+
+_SHARED = Kind("images shared by training and validation", "Validation will flatter.", False)
+
+
+@dataclass
+class _Part:
+    txt_db: TxtTokLmdb | None
+    img_db: DetectFeatLmdb | None
+    training: bool
+
+
+def check_databases(
+    txt_db: TxtTokLmdb | None, val_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None
+) -> None:
+    parts = [_Part(txt_db, img_db, True)]
+    _conclude(_scan(parts if val_db is None else [*parts, _Part(val_db, img_db, False)]))
+
+
+def check_config(source: str) -> None:
+    """Makes every check that `pretrain` makes at its start, then reads every record."""
+    config = load_config(source)
+    start = read_checkpoint(config.checkpoint) if config.checkpoint else None
+    data = build_trainer(config, Engine(), start).data
+    for pair in data.train:
+        say(f"{pair.name}: {len(pair.dataset):,} examples")
+    for note in data.notes():
+        say(note)
+    text_dbs = {txt_db.db_dir for txt_db in data.txt_dbs}
+    parts = [
+        _Part(
+            TxtTokLmdb(source.db, -1) if source.db in text_dbs else None,
+            source.images.path2imgdb.get(source.img.resolve()) if source.img else None,
+            source.training,
+        )
+        for source in data.sources
+    ]
+    _conclude(_scan(parts))
+
+
+def _scan(parts: Sequence[_Part]) -> Findings:
+    findings = Findings()
+    captions: dict[Path, dict[str, list[str]]] = {}
+    used: dict[DetectFeatLmdb, set[str] | None] = {}
+    images_of_split: dict[bool, set[str]] = {True: set(), False: set()}
+    for part in parts:
+        if part.txt_db is None:
+            if part.img_db is not None:
+                used[part.img_db] = None
+            continue
+        path = part.txt_db.db_dir
+        if path not in captions:
+            captions[path] = scan_text(part.txt_db, findings)
+        images_of_split[part.training].update(captions[path])
+        if part.img_db is not None:
+            if (keys := used.setdefault(part.img_db, set())) is not None:
+                keys.update(captions[path])
+            fix = "Name the matching image database, or run `uniter prepare-text` with --img_db."
+            missing = Kind(f"images missing from {part.img_db.img_dir}", fix, True)
+            for key, ids in captions[path].items():
+                if key not in part.img_db:
+                    findings.add(path, missing, f"{key!r} of caption {ids[0]!r}")
+    for img_db, keys in used.items():
+        scan_images(img_db, keys, findings)
+    for key in sorted(images_of_split[True] & images_of_split[False]):
+        findings.add("The splits", _SHARED, repr(key))
+    return findings
+
+
+def _conclude(findings: Findings) -> None:
+    for message in findings.messages(fatal=False):
+        say(f"warning: {message}")
+    if errors := findings.messages(fatal=True):
+        raise InputError(f"Training would fail. {' '.join(errors)}")
+    say("Nothing here would stop training.")

@@ -1,0 +1,52 @@
+"""What a check found, and how it is printed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from uniter.terminal import say
+
+_NAMED = 3
+_BINS, _BAR = 10, 30
+
+
+class Kind(NamedTuple):
+    what: str
+    fix: str
+    is_fatal: bool  # training would fail, or would pair the wrong things
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, Kind], int] = defaultdict(int)
+        self._examples: dict[tuple[str, Kind], list[str]] = defaultdict(list)
+
+    def add(self, source: object, kind: Kind, example: str) -> None:
+        key = str(source), kind
+        self._counts[key] += 1
+        if len(self._examples[key]) < _NAMED:
+            self._examples[key].append(example)
+
+    def messages(self, fatal: bool) -> list[str]:
+        return [
+            f"{source}: {kind.what}: {count:,} ({', '.join(self._examples[source, kind])}"
+            f"{', ...' * (count > _NAMED)}). {kind.fix}"
+            for (source, kind), count in self._counts.items()
+            if kind.is_fatal == fatal
+        ]
+
+
+def say_histogram(title: str, values: Sequence[int]) -> None:
+    if not len(values):
+        return
+    counts = np.bincount(values)
+    low, high = int(np.flatnonzero(counts)[0]), len(counts) - 1
+    say(f"  {title}: {low} to {high}, mean {np.mean(values):.1f}")
+    step = -(-(high - low + 1) // _BINS)
+    bins = {first: int(counts[first : first + step].sum()) for first in range(low, high + 1, step)}
+    for first, count in bins.items():
+        label = f"{first}-{first + step - 1}" if step > 1 else str(first)
+        bar = "#" * -(-count * _BAR // max(bins.values()))
+        say(f"  {label:>9}  {bar:<{_BAR}} {count:,}")

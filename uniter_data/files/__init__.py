@@ -1,0 +1,1 @@
+"""Reading the text files that people save: delimited tables, JSON and JSON Lines."""

@@ -1,0 +1,1 @@
+"""From captions, photographs and feature files to the two databases."""
