@@ -1,13 +1,21 @@
 """The post-norm transformer layers. Attribute names are those of UNITER's checkpoints."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from uniter_model.attention import SelfAttention
 from uniter_model.config import UniterConfig
 from uniter_model.dropout import dropout
 from uniter_model.embeddings import layer_norm
 from uniter_model.layout import Layout
+from uniter_model.static_shapes import pad_to_static
+
+_MOST_SHAPES = 256
 
 
 class ResidualOutput(nn.Module):
@@ -45,13 +53,30 @@ class Encoder(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.layer = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+        self.recomputes = False  # keep only each layer's input for the backward pass
+        self._compiled: tuple[int, Callable[..., Tensor]] | None = None
+
+    def compile_layers(self, budget: int, backend: Any = "inductor") -> None:
+        """Compile for training on batches of up to `budget` tokens. All layers share the code."""
+        # One compilation for each shape is the plan here, not a sign of trouble.
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, _MOST_SHAPES)
+        self._compiled = budget, torch.compile(Layer.forward, dynamic=False, backend=backend)
 
     def forward(self, hidden: Tensor, layout: Layout, last_layout: Layout) -> Tensor:
         """(T, H) → (N, H). The last layer computes only what `last_layout` selects."""
         *inner, last = self.layer
+        tokens = len(hidden)
+        run: Callable[..., Tensor] = Layer.__call__
+        if self._compiled is not None and self.training:
+            budget, run = self._compiled
+            hidden, layout = pad_to_static(hidden, layout, budget)
         for layer in inner:
-            hidden = layer(hidden, layout)
-        return last(hidden, last_layout)
+            if self.recomputes and self.training:
+                hidden = checkpoint(run, layer, hidden, layout, use_reentrant=False)
+            else:
+                hidden = run(layer, hidden, layout)
+        return last(hidden if len(hidden) == tokens else hidden[:tokens], last_layout)
 
     def all_layers(self, hidden: Tensor, layout: Layout) -> list[Tensor]:
         """(T, H) → each layer's (T, H)."""

@@ -76,4 +76,12 @@ def pack_batch(padded: Batch) -> tuple[Batch, Tensor | None]:
         else:
             outputs = flat_index[rows, columns]
         batch.update(outputs=outputs, targets=targets, max_outputs=padded["txt_labels"].size(1))
+    elif "img_mask_tgt" in padded:
+        batch["outputs"] = flat_index[padded["img_mask_tgt"].bool()]
+        batch["targets"] = padded.get("feat_targets", padded.get("label_targets"))
+        batch["max_outputs"] = batch["max_num_bb"]
+    else:
+        batch["targets"] = padded.get("targets")
+        if padded.get("ot_inputs") is None:
+            batch.update(outputs=flat_index[:, 0].contiguous(), max_outputs=1)
     return batch, order

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+_SECONDS_BETWEEN_LINES = 30
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -44,9 +46,11 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 class ProgressBar:
-    """A context manager. It draws only on a terminal, and only if `show`."""
+    """A context manager. Without a terminal, as under a launcher, it prints a line now and then."""
 
-    def __init__(self, title: str, total: int | None, done: int = 0, show: bool = True) -> None:
+    def __init__(
+        self, title: str, total: int | None, done: int = 0, show: bool = True, lines: bool = True
+    ) -> None:
         console = _console()
         self.is_drawn = show and console.is_terminal
         self._progress = Progress(
@@ -60,6 +64,8 @@ class ProgressBar:
             refresh_per_second=2,
             speed_estimate_period=300,
         )
+        self._prints_lines = show and not self.is_drawn and lines
+        self._printed_at = time.monotonic()
         self._task = self._progress.add_task(title, total=total, completed=done, status="")
 
     def __enter__(self) -> "ProgressBar":
@@ -73,6 +79,10 @@ class ProgressBar:
 
     def advance(self, amount: int = 1) -> None:
         self._progress.advance(self._task, amount)
+        if self._prints_lines and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at, task = time.monotonic(), self._progress.tasks[0]
+            total = f" of {task.total:,.0f}" if task.total else ""
+            say(f"{task.description}: {task.completed:,.0f}{total}")
 
     def set_status(self, status: str) -> None:
         self._progress.update(self._task, status=printable(status))

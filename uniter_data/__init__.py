@@ -11,6 +11,8 @@ from uniter_data.datasets.base import (
     TxtTokDataset,
     get_ids_and_lens,
 )
+from uniter_data.datasets.itm import ItmDataset, itm_collate, itm_ot_collate
+from uniter_data.datasets.masked_regions import MrcDataset, MrfrDataset, mrc_collate, mrfr_collate
 from uniter_data.datasets.masking import eval_gather_inds, eval_mask, random_word
 from uniter_data.datasets.mlm import BlindMlmDataset, MlmDataset, mlm_blind_collate, mlm_collate
 from uniter_data.datasets.mlm_eval import (
@@ -37,8 +39,11 @@ __all__ = [
     "DetectFeatTxtTokDataset",
     "ImageLmdbGroup",
     "InputError",
+    "ItmDataset",
     "MlmDataset",
     "MlmEvalDataset",
+    "MrcDataset",
+    "MrfrDataset",
     "RegionRule",
     "Regions",
     "Row",
@@ -53,10 +58,14 @@ __all__ = [
     "expand_tensors",
     "get_gather_index",
     "get_ids_and_lens",
+    "itm_collate",
+    "itm_ot_collate",
     "mlm_blind_collate",
     "mlm_blind_eval_collate",
     "mlm_collate",
     "mlm_eval_collate",
+    "mrc_collate",
+    "mrfr_collate",
     "pack_rows",
     "pad_tensors",
     "random_word",

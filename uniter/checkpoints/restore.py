@@ -2,7 +2,10 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
+
+import torch
 
 from uniter.checkpoints.folder import Description
 from uniter.checkpoints.locate import Checkpoint, read_checkpoint
@@ -20,6 +23,7 @@ class RestoredModel:
     path: Path
     model: UniterForPretraining
     description: Description
+    stored_dtype: torch.dtype
 
     @property
     def sees_regions(self) -> bool:
@@ -46,7 +50,10 @@ def restore_model(
         )
     untrained = sorted({*found.description.untrained, *report.fresh_parts})
     description = replace(found.description, config=config, untrained=untrained)
-    return RestoredModel(found.path, model.eval(), description)
+    stored_dtype = reduce(
+        torch.promote_types, (w.dtype for w in found.weights.values()), torch.half
+    )
+    return RestoredModel(found.path, model.eval(), description, stored_dtype)
 
 
 def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:

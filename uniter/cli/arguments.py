@@ -1,6 +1,7 @@
 """Flags that work with `_` and with `-`, and mistakes that get one line."""
 
 import argparse
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -23,10 +24,12 @@ class Parser(argparse.ArgumentParser):
         self.flag("model_config", "for a .pt file: a BERT config file, or a size such as base")
 
     def evaluation_flags(self) -> None:
+        self.flag("output_dir", "where the results go", type=Path, required=True)
         self.flag("batch_size", "tokens in a batch", "val_batch_size", type=positive, default=10240)
         precisions = ["auto", "fp32", "bf16", "fp16"]
         self.flag("precision", "of the forward pass", choices=precisions, default="fp32")
         self.flag("n_workers", "loader processes per rank", type=int, default=4)
+        self.region_flags()
 
     def table_flags(self) -> None:
         self.flag("delimiter", "of a table, such as ; or tab", "sep", type=_delimiter)
@@ -69,3 +72,11 @@ def region_options(args: argparse.Namespace) -> dict[str, Any]:
     chosen = {name: getattr(args, name) for name in ("conf_th", "max_bb", "min_bb", "num_bb")}
     chosen["compress"] = args.compressed_db
     return {name: value for name, value in chosen.items() if value is not None}
+
+
+def evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of an EvaluationJob."""
+    names = "checkpoint model_config txt_db img_db output_dir batch_size precision n_workers"
+    return {name: getattr(args, name) for name in names.split()} | {
+        "region_options": region_options(args)
+    }

@@ -15,6 +15,8 @@ COMMANDS = {
     "check": "validate and summarise data",
     "pretrain": "train, or continue a run",
     "eval-mlm": "score every token with the image and without",
+    "eval-retrieval": "zero-shot image and text retrieval",
+    "export": "write a model for UNITER's own code",
 }
 
 

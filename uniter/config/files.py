@@ -1,6 +1,7 @@
 """Reading a training config and the model sizes, from users' files or the shipped ones."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from importlib import resources
@@ -27,6 +28,9 @@ def read_model_config(name: str) -> UniterConfig:
     if name.lower() in SIZES:
         return UniterConfig.from_json_file(shipped(f"uniter-{name.lower()}"))
     if not Path(name).is_file():
+        # UNITER's configs point into its own checkout, at files that we ship too.
+        if match := re.search(r"(?:^|/)config/(uniter-(?:base|large))\.json$", name):
+            return UniterConfig.from_json_file(shipped(match[1]))
         raise InputError(
             f"model_config {name!r} is neither a file nor a size. {suggest(name, SIZES)}"
         )

@@ -71,6 +71,7 @@ class TrainingConfig:
     weight_decay: NonNegative = key("not applied to biases or LayerNorm", 0.01)
     grad_norm: float = key("clip gradients to this norm; -1: never", 5.0)
     dropout: BelowOne = key("overrides the model config's", 0.1)
+    local_init: bool = key("from scratch, start by attending to neighbouring words", False)
 
     mlm_prob: Probability = key("share of tokens masked", 0.15)
     mrm_prob: Probability = key("share of regions masked", 0.15)
@@ -88,5 +89,7 @@ class TrainingConfig:
     fp16: bool = key("allow mixed precision on a GPU", True, neutral=True)
     precision: Annotated[Precision, AnyCase] = key("outranks fp16", "auto")
     fp16_allreduce: bool = key("exchange gradients as float16", False)
+    compile: bool = key("compile the encoder's layers with torch.compile", False)
+    activation_checkpointing: bool = key("trade time for memory", False, neutral=True)
     n_workers: Annotated[int, Field(ge=0)] = key("loader processes per rank", 4, neutral=True)
     pin_mem: bool = key("pin batches for copying to a GPU", True, neutral=True)

@@ -1,11 +1,10 @@
 """The conditions that an MLM evaluation compares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from uniter.checkpoints.restore import RestoredModel, restore_model
-from uniter.evaluation.inputs import check_text_fits, open_images_for, open_text_for
+from uniter.evaluation.inputs import EvaluationJob, check_text_fits, open_images_for, open_text_for
 from uniter.limits import ModelLimits, check_budget
 from uniter_data import BlindMlmEvalDataset, InputError, MlmEvalDataset, TxtTokDataset
 from uniter_model import UniterForPretraining
@@ -23,19 +22,10 @@ BLIND_CAVEAT = (
 
 
 @dataclass(kw_only=True)
-class MlmJob:
-    checkpoint: str | Path
-    txt_db: Path
-    output_dir: Path
-    img_db: Path | None = None
-    model_config: str | None = None
+class MlmJob(EvaluationJob):
     blind_checkpoint: str | Path | None = None
     image_dir: Path | None = None
     shuffled: bool = True
-    batch_size: int = 10240
-    precision: str = "fp32"
-    n_workers: int = 4
-    region_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Opening the databases that a trained model is run on."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,19 @@ from uniter.checkpoints.restore import RestoredModel, check_same_tokenizer
 from uniter.limits import ModelLimits, check_not_empty
 from uniter.training.run_folder import RECORD
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
+
+
+@dataclass(kw_only=True)
+class EvaluationJob:
+    checkpoint: str | Path
+    txt_db: Path
+    output_dir: Path
+    img_db: Path | None = None
+    model_config: str | None = None
+    batch_size: int = 10240
+    precision: str = "fp32"
+    n_workers: int = 4
+    region_options: dict[str, Any] = field(default_factory=dict)
 
 
 def open_text_for(restored: RestoredModel, path: Path) -> TxtTokLmdb:

@@ -13,6 +13,7 @@ from uniter.training.data import RunData
 from uniter_data import InputError
 from uniter_data.randomness import derive_seed
 from uniter_model import UniterForPretraining
+from uniter_model.local_init import attend_to_neighbours
 from uniter_model.weights import IMG_LINEAR, part_of
 
 
@@ -50,6 +51,11 @@ def build_model(
             model.task_heads[name] = head.apply(model.init_weights)
     if start is not None:
         model.load_report = load_into(model, start, weights)
+    elif config.local_init:
+        attend_to_neighbours(model.uniter)
+    model.uniter.encoder.recomputes = config.activation_checkpointing
+    if config.compile:
+        model.uniter.encoder.compile_layers(config.train_batch_size)
     return model, _describe(model, data, start)
 
 

@@ -21,7 +21,7 @@ class Reporter:
     ) -> None:
         self._pairs, self._total = pairs, config.num_train_steps
         self._log = MetricsLog(Path(config.output_dir), step) if is_main else None
-        self._bar = ProgressBar("training", self._total, step, show=is_main)
+        self._bar = ProgressBar("training", self._total, step, show=is_main, lines=False)
 
     def __enter__(self) -> Self:
         self._bar.__enter__()

@@ -1,0 +1,28 @@
+"""`uniter export`."""
+
+import argparse
+from pathlib import Path
+
+from uniter.cli.arguments import Parser
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.checkpoint_flags()
+    parser.flag("output_dir", "a new folder", type=Path, required=True)
+    parser.flag("overwrite", "replace an earlier export", action="store_true")
+
+
+def run(args: argparse.Namespace) -> None:
+    from uniter.checkpoints.export import export
+    from uniter.checkpoints.restore import restore_model
+    from uniter.terminal import say
+
+    restored = restore_model(args.checkpoint, args.model_config)
+    export(restored, args.output_dir, args.overwrite)
+    model = restored.model
+    say(
+        f"Wrote model.pt and model.json in {args.output_dir}, "
+        f"for img_dim={model.img_dim} and img_label_dim={model.img_label_dim}."
+    )
+    if untrained := restored.description.untrained:
+        say(f"These parts were never trained: {', '.join(untrained)}.")

@@ -1,0 +1,130 @@
+"""`eval-retrieval`: rank every caption against every image with the ITM head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniter.checkpoints.restore import restore_model
+from uniter.engines.base import Engine
+from uniter.errors import RunError
+from uniter.evaluation.inputs import (
+    EvaluationJob,
+    open_images_for,
+    open_text_for,
+    prepare_output_dir,
+)
+from uniter.hardware.device import choose_compute
+from uniter.hardware.loader import Request, checked, load_batches, worker_count
+from uniter.limits import ModelLimits, check_budget
+from uniter.terminal import ProgressBar, say, say_table
+from uniter_data import DetectFeatTxtTokDataset, Row, RowDataset
+from uniter_data.batching.plan import plan_in_order
+from uniter_data.storage.json_files import write_json
+from uniter_data.storage.staging import staged_file
+from uniter_model.objectives import match_scores
+
+RECALL_AT = (1, 5, 10)
+_CLS_ONLY = np.array([0])
+
+
+@dataclass(kw_only=True)
+class RetrievalJob(EvaluationJob):
+    max_images: int = 1000
+
+
+class _Pairs(RowDataset):
+    """The first images, each with all of their captions: index = image × captions + caption."""
+
+    def __init__(self, dataset: DetectFeatTxtTokDataset, max_images: int) -> None:
+        self.dataset, self.images = dataset, min(max_images, len(dataset.image_keys))
+        self.captions = np.flatnonzero(dataset.image_of < self.images)
+        self.text_lens = dataset.txt_db.caption_lens[self.captions] + 2
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        images, captions = np.divmod(indices, len(self.captions))
+        regions = {image: self.dataset.image(image) for image in set(images.tolist())}
+        return [
+            Row(self.dataset.framed(self.dataset.tokens(caption)), regions[image], _CLS_ONLY)
+            for image, caption in zip(images.tolist(), self.captions[captions].tolist())
+        ]
+
+    def describe(self, index: int) -> str:
+        return self.dataset.describe(self.captions[index % len(self.captions)])
+
+    def requests(self, budget: int, engine: Engine) -> Iterator[Request]:
+        everyone = np.arange(len(self.captions))
+        for image in range(engine.rank, self.images, engine.world_size):
+            sizes = self.text_lens + self.dataset.region_counts[image]
+            for captions in plan_in_order(everyone, sizes, budget):
+                yield Request(0, image * len(self.captions) + captions, 0)
+
+
+@torch.no_grad()
+def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[str, Any]:
+    """Every rank calls this, and gets what metrics.json holds."""
+    engine = engine or Engine()
+    with engine.together():
+        compute = choose_compute(engine, job.precision)
+        restored = restore_model(job.checkpoint, job.model_config)
+        restored.require("itm_output", "Use a checkpoint that was trained with the task itm.")
+        assert job.img_db is not None
+        img_db = open_images_for(restored, job.img_db, job.region_options)
+        dataset = DetectFeatTxtTokDataset(open_text_for(restored, job.txt_db), img_db)
+        pairs = _Pairs(dataset, job.max_images)
+        longest = pairs.text_lens + dataset.region_counts[: pairs.images].max()
+        check_budget(pairs, longest, job.batch_size, "--batch_size")
+    engine.on_main(lambda: prepare_output_dir(job.output_dir))
+
+    model, scores = (
+        restored.model.to(compute.device),
+        torch.zeros(pairs.images, len(pairs.captions)),
+    )
+    requests, ahead = tee(pairs.requests(job.batch_size, engine))
+    workers = worker_count(job.n_workers, engine, compute)
+    batches = load_batches([pairs], ahead, ModelLimits.of(model), compute, workers)
+    own_pairs = scores[engine.rank :: engine.world_size].numel()
+    with (
+        engine.together(),
+        compute.autocast(),
+        ProgressBar("pairs", own_pairs, show=engine.is_main) as bar,
+    ):
+        for batch, request in zip(map(checked, batches), requests):
+            logits, _ = match_scores(model, batch)
+            scores.view(-1)[request.indices] = (logits[:, 1] - logits[:, 0]).cpu()
+            bar.advance(len(request.indices))
+        if not scores.isfinite().all():
+            raise RunError(
+                "Some scores are not finite. Run `uniter check`, or use --precision fp32."
+            )
+    metrics = recalls(engine.sum(scores).numpy(), dataset.image_of[pairs.captions])
+    engine.on_main(lambda: _report(job, metrics, len(dataset.image_keys)))
+    return metrics
+
+
+def recalls(scores: np.ndarray, image_of: np.ndarray) -> dict[str, Any]:
+    """scores: (images, captions). image_of: (captions,). A tie counts against the model."""
+    is_own = image_of == np.arange(len(scores))[:, None]
+    own_scores = np.where(is_own, scores, -np.inf)
+    rivals = {
+        "image_retrieval": (~is_own & (scores >= own_scores.max(0))).sum(0),
+        "text_retrieval": (~is_own & (scores >= own_scores.max(1, keepdims=True))).sum(1),
+    }
+    return {"images": len(scores), "captions": len(image_of)} | {
+        name: {f"r{k}": float((ahead < k).mean()) for k in RECALL_AT}
+        for name, ahead in rivals.items()
+    }
+
+
+def _report(job: RetrievalJob, metrics: dict[str, Any], all_images: int) -> None:
+    with staged_file(job.output_dir / "metrics.json") as path:
+        write_json(path, metrics)
+    say(f"{metrics['images']:,} of {all_images:,} images, with {metrics['captions']:,} captions")
+    titles = {"image_retrieval": "find the image", "text_retrieval": "find a caption"}
+    say_table(
+        ["", *(f"recall at {k}" for k in RECALL_AT)],
+        [[title, *(f"{r:.1%}" for r in metrics[name].values())] for name, title in titles.items()],
+    )

@@ -1,0 +1,50 @@
+"""Masked region modelling."""
+
+from torch import Tensor
+
+from uniter.tasks.base import Source, Task
+from uniter.tasks.registry import register_task
+from uniter_data import Batch, MrcDataset, MrfrDataset, RowDataset
+from uniter_model import UniterForPretraining
+from uniter_model.objectives import class_divergence, class_loss, likeliest_class
+
+
+@register_task("mrfr")
+class MrfrTask(Task):
+    masks_regions = True
+    heads = ("feat_regress",)
+
+    def dataset(self, source: Source) -> RowDataset:
+        return MrfrDataset(self.config.mrm_prob, source.txt_db, source.img_db)
+
+    def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": model(batch, "mrfr").mean(1).sum()}
+
+
+@register_task("mrc")
+class MrcTask(Task):
+    masks_regions = True
+    heads = ("region_classifier",)
+
+    def dataset(self, source: Source) -> RowDataset:
+        return MrcDataset(self.config.mrm_prob, source.txt_db, source.img_db)
+
+    def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
+        scores, labels = model(batch, "mrc", compute_loss=False), batch["targets"]
+        return {
+            "loss": self.region_losses(scores, labels, model.training).sum(),
+            "accuracy": (likeliest_class(scores) == likeliest_class(labels)).sum(),
+        }
+
+    def region_losses(self, scores: Tensor, labels: Tensor, training: bool) -> Tensor:
+        """scores, labels: (N, classes). Returns (N,)."""
+        return class_loss(scores, labels)
+
+
+@register_task("mrckl")
+@register_task("mrc-kl")
+class MrcKlTask(MrcTask):
+    def region_losses(self, scores: Tensor, labels: Tensor, training: bool) -> Tensor:
+        # As in UNITER, training takes the mean over classes, and validation reports their sum.
+        divergence = class_divergence(scores, labels)
+        return divergence.mean(1) if training else divergence.sum(1)
