@@ -1,11 +1,18 @@
 """The model against what the original UNITER code computes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support import assert_near
-from uniter_model import ModelError, UniterForPretraining
+from uniter.config.files import load_config
+from uniter.tasks.registry import make_task
+from uniter.training.sums import Sums
+from uniter_model import ModelError, UniterConfig, UniterForPretraining
+from uniter_model.padded import pack_batch
+from uniter_model.transport import transport_plan
 
 
 @pytest.fixture
@@ -40,7 +47,7 @@ def hidden_states(model, batch, **options):
     return model.uniter(*(batch[name] for name in names), **options)
 
 
-@pytest.mark.parametrize("task", ["mlm"])
+@pytest.mark.parametrize("task", ["mlm", "mrfr", "mrc", "mrckl"])
 def test_loss_and_gradients(model, reference, task):
     case, batch = read_case(reference, task)
     loss = model(batch, task)
@@ -89,3 +96,48 @@ def test_other_names_are_an_error_not_random_weights(reference, state):
         UniterForPretraining.from_pretrained(
             reference / "model.json", {f"net.{name}": value for name, value in state.items()}
         )
+
+
+def test_itm_scores_distances_and_gradients(model, reference):
+    case, batch = read_case(reference, "itm")
+    scores, no_distances = model(batch, "itm", compute_loss=False)
+    loss, (matched, mismatched) = model(batch | {"ot_inputs": {}}, "itm")
+    assert no_distances is None
+    assert_near(
+        [scores, loss, matched, mismatched],
+        [case[f"out.{name}"] for name in ("scores", "loss", "ot_pos", "ot_neg")],
+    )
+    assert_total_and_gradients(
+        model, loss.mean() + 0.1 * (matched.sum() - mismatched.sum()) / 4, case
+    )
+
+
+@pytest.mark.parametrize("name", ["mlm", "mrfr", "mrc", "mrckl", "itm"])
+def test_the_trainers_objective_is_uniters(reference, state, name):
+    case, padded = read_case(reference, name)
+    config = UniterConfig.from_json_file(reference / "model.json")
+    config = replace(config, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model = UniterForPretraining.from_pretrained(config, state).train()
+    task = make_task(name, load_config("pretrain-base"))
+    batch, _ = pack_batch(padded | {"ot_inputs": {}})
+    total = Sums(task.loss(model, batch), task.counts(batch)).means()["loss"]
+    assert_total_and_gradients(model, total, case)
+    assert {p for p in model.parameters() if p.grad is not None} == set(task.parameters(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_transport_distance_survives_mixed_precision(model, reference, dtype):
+    case, batch = read_case(reference, "itm")
+    with torch.autocast("cpu", dtype):
+        _, (matched, _) = model(batch | {"ot_inputs": {}}, "itm")
+    assert matched.dtype == torch.float32
+    assert_near(matched, case["out.ot_pos"], 0.05)
+
+
+def test_padding_does_not_change_the_transport_distance():
+    cost = torch.rand(1, 9, 12, generator=torch.Generator().manual_seed(0))
+    is_word, is_region = torch.arange(9)[None] < 4, torch.arange(12)[None] < 5
+    padded = transport_plan(cost, is_word, is_region)
+    alone = transport_plan(cost[:, :4, :5], is_word[:, :4], is_region[:, :5])
+    assert_near(padded[:, :4, :5], alone, 1e-6)
+    assert float(padded.sum()) == pytest.approx(float(alone.sum())) == pytest.approx(1)

@@ -17,6 +17,7 @@ COMMANDS = {
     "eval-mlm": "score every token with the image and without",
     "eval-retrieval": "zero-shot image and text retrieval",
     "export": "write a model for UNITER's own code",
+    "doctor": "report on this machine, and test an all-reduce under a launcher",
 }
 
 

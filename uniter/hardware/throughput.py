@@ -62,9 +62,9 @@ def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bo
 class Throughput:
     def __init__(self, model: UniterForPretraining, engine: Engine, compute: Compute) -> None:
         self._model, self._engine, self._peak = model, engine, peak_flops(compute)
-        self._restart()
+        self.restart()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         self._since = time.perf_counter()
         self._updates = self._tokens = 0
         self._flops = self._waited = 0.0
@@ -93,5 +93,5 @@ class Throughput:
             "data_wait": waited / ranks / seconds,
             "mfu": flops / ranks / seconds / self._peak,
         }
-        self._restart()
+        self.restart()
         return report

@@ -1,0 +1,38 @@
+"""`eval-mlm` with the image, against the peer on padded batches. Both include loading."""
+
+import numpy as np
+
+from benchmarks.data import FEATURE_WIDTH, databases
+from benchmarks.measure import Setting, interleaved, ratio
+from benchmarks.peer import Peer
+from uniter.config.files import read_model_config
+from uniter.engines.base import Engine
+from uniter.evaluation.conditions import Condition
+from uniter.evaluation.token_scores import score_chunks
+from uniter.hardware.device import choose_compute
+from uniter.hardware.loader import to_device
+from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb, mlm_eval_collate
+from uniter_data.batching.plan import plan_in_order
+from uniter_model import UniterForPretraining
+
+BUDGET = 10240
+
+
+def run(setting: Setting) -> list[str]:
+    compute, config = choose_compute(Engine()), read_model_config("small")
+    txt_path, img_path = databases(setting, images=400 if setting.is_gpu else 40)
+    dataset = MlmEvalDataset(TxtTokLmdb(txt_path, -1), DetectFeatLmdb(img_path))
+    model = UniterForPretraining(config, FEATURE_WIDTH).to(compute.device).eval()
+    peer = Peer(config, FEATURE_WIDTH).to(compute.device).eval()
+
+    def ours() -> None:
+        list(score_chunks([Condition("image", model, dataset)], BUDGET, Engine(), compute, 0))
+
+    def theirs() -> None:
+        for indices in plan_in_order(np.arange(len(dataset)), dataset.sizes(0), BUDGET):
+            batch = mlm_eval_collate([dataset[index] for index in indices])
+            with compute.autocast():
+                peer.evaluate(to_device(batch, compute.device))
+
+    times = interleaved({"ours": ours, "peer": theirs}, setting.repeats)
+    return [f"small on {compute}: {ratio(times['peer'], times['ours'])} the peer"]

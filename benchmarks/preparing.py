@@ -1,0 +1,97 @@
+"""`prepare-text` and `prepare-images`."""
+
+import contextlib
+import io
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.data import caption_lengths, image_arrays
+from benchmarks.measure import Setting, in_own_process, interleaved, memory_mb, ratio, seconds_of
+from uniter.cli.main import main
+from uniter.hardware.device import keep_freed_memory
+from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
+from uniter_data.prepare.images import ImageJob, prepare_images
+from uniter_data.prepare.photographs import photograph_source
+from uniter_data.prepare.skipping import Skipper
+from uniter_data.prepare.sources import keyed_files, visible_files
+from uniter_data.tokenization import DEFAULT_TOKENIZER, load_tokenizer
+
+CAPTIONS = 1_000_000
+PHOTOGRAPHS = 128
+
+
+def _command(setting: Setting, *args: object) -> tuple[float, float]:
+    """Its seconds and its peak MB."""
+
+    def call() -> None:
+        output = ["--output_dir", str(setting.folder / str(args[0])), "--overwrite"]
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert main([*map(str, args), *output]) == 0
+
+    return seconds_of(call), memory_mb("VmHWM")
+
+
+def captions(setting: Setting) -> list[str]:
+    words = sorted(word for word in load_tokenizer(DEFAULT_TOKENIZER).get_vocab() if word.isalpha())
+    lens = caption_lengths(CAPTIONS).tolist()
+    drawn = map(
+        words.__getitem__, np.random.default_rng(0).integers(len(words), size=sum(lens)).tolist()
+    )
+    path = setting.folder / "captions.csv"
+    with path.open("w", encoding="utf-8") as file:
+        file.write("image,caption\n")
+        for number, length in enumerate(lens):
+            file.write(f"{number // 5:012}.jpg,{' '.join(next(drawn) for _ in range(length))}\n")
+    runs = [in_own_process(_command, setting, "prepare-text", path) for _ in range(setting.repeats)]
+    rates = [CAPTIONS / seconds for seconds, _ in runs]
+    return [
+        f"{median(rates):,.0f} captions/s ({min(rates):,.0f} to {max(rates):,.0f}), and at most "
+        f"{max(peak for _, peak in runs):,.0f} MB for {CAPTIONS:,}"
+    ]
+
+
+def features(setting: Setting) -> list[str]:
+    folders = {count: setting.folder / f"npz_{count}" for count in (500, 5000)}
+    for count, folder in folders.items():
+        folder.mkdir()
+        for number, arrays in enumerate(image_arrays(count)):
+            np.savez(folder / f"{number}.npz", allow_pickle=False, **arrays)
+    rounds = [
+        [
+            in_own_process(_command, setting, "prepare-images", folder)[1]
+            for folder in folders.values()
+        ]
+        for _ in range(setting.repeats)
+    ]
+    few, many = zip(*rounds)
+    return [f"peak memory for 5,000 images is {ratio(many, few)} that for 500: {max(many):,.0f} MB"]
+
+
+def extraction(setting: Setting) -> list[str]:
+    """From JPEG files of Flickr's usual size to a finished database, against the model alone."""
+    keep_freed_memory()
+    folder: Path = setting.folder / "photographs"
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    for number in range(PHOTOGRAPHS):
+        coarse = Image.fromarray(generator.integers(256, size=(94, 125, 3), dtype=np.uint8))
+        coarse.resize((500, 375)).save(folder / f"{number}.jpg", quality=90)
+    extractor = load_extractor(ExtractorSettings(grid=3, image_size=126))
+    job = ImageJob(sources=[folder], output_dir=setting.folder / "extracted", overwrite=True)
+    ready = extractor.normalised(np.zeros((job.batch_size, 126, 126, 3), np.uint8))
+    model = extractor.model.requires_grad_(False)
+
+    def ours() -> None:
+        files = keyed_files(folder, visible_files(folder))
+        prepare_images(job, photograph_source(folder, files, extractor, job.batch_size), Skipper())
+
+    def bare() -> None:
+        for _ in range(PHOTOGRAPHS // job.batch_size):
+            model(ready)
+
+    times = interleaved({"ours": ours, "bare": bare}, setting.repeats)
+    rate = PHOTOGRAPHS / median(times["ours"])
+    return [f"{ratio(times['bare'], times['ours'])} the bare model's rate, {rate:.0f} images/s"]
