@@ -16,7 +16,7 @@ from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
 from uniter_data.prepare.images import ImageJob, prepare_images
 from uniter_data.prepare.photographs import photograph_source
 from uniter_data.prepare.skipping import Skipper
-from uniter_data.prepare.sources import keyed_files, visible_files
+from uniter_data.prepare.sources import image_files, keyed_files
 from uniter_data.tokenization import DEFAULT_TOKENIZER, load_tokenizer
 
 CAPTIONS = 1_000_000
@@ -85,7 +85,7 @@ def extraction(setting: Setting) -> list[str]:
     model = extractor.model.requires_grad_(False)
 
     def ours() -> None:
-        files = keyed_files(folder, visible_files(folder))
+        files = keyed_files(folder, image_files(folder))
         prepare_images(job, photograph_source(folder, files, extractor, job.batch_size), Skipper())
 
     def bare() -> None:

@@ -63,6 +63,16 @@ class PlainTextEncoder:
         id_lists = (encoding.ids for encoding in encodings)
         return [ids if self._special.isdisjoint(ids) else self._spell_out(ids) for ids in id_lists]
 
+    def with_words(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and for each the number of the word that it is a piece of."""
+        encoding = self.backend.encode(unicodedata.normalize("NFC", text), add_special_tokens=False)
+        pairs = [
+            (n, word)
+            for id_, word in zip(encoding.ids, encoding.word_ids)
+            for n in self._spell_out([id_])
+        ]
+        return [id_ for id_, _ in pairs], [word for _, word in pairs]
+
     def _spell_out(self, ids: list[int]) -> list[int]:
         """SentencePiece models hold `</s>` as an ordinary piece, and so can still emit it."""
         spelled = []

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from uniter_data.errors import InputError
-from uniter_data.tokenization import find_tokenizer, load_tokenizer
+from uniter_data.tokenization import PlainTextEncoder, find_tokenizer, load_tokenizer
 
 _NAME_KEYS = ("tokenizer", "toker", "bert")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -107,13 +108,14 @@ class Vocabulary:
             return load_tokenizer(str(self.folder))
         return find_tokenizer(self.name) if self.name else None
 
-    def require_tokenizer(self) -> Any:
+    @cached_property
+    def encoder(self) -> PlainTextEncoder:
         if self.tokenizer is None:
             raise InputError(
                 f"The tokenizer {self.name or 'of this model'} is neither stored nor within reach. "
                 "Pass --tokenizer with its name or folder."
             )
-        return self.tokenizer
+        return PlainTextEncoder(self.tokenizer)
 
     def token(self, id_: int) -> str:
         """The token as the tokenizer spells it, or the id where there is no tokenizer."""
@@ -130,6 +132,20 @@ class Vocabulary:
                 piece = decode([anchor, id_], skip_special_tokens=False)[len(before) :]
             self._pieces[id_] = piece or f" {id_}"
         return self._pieces[id_]
+
+    def spans(self, text: str, ids: list[int]) -> list[tuple[str, str]] | None:
+        """For each id, the part of `text` before it and its own; None if `ids` are not its."""
+        if self.tokenizer is None:
+            return None
+        text = unicodedata.normalize("NFC", text)
+        encoding = self.encoder.backend.encode(text, add_special_tokens=False)
+        if encoding.ids != ids:
+            return None
+        spans, done = [], 0
+        for start, end in encoding.offsets:  # the bytes of one character may be several tokens
+            spans.append((text[done : max(done, start)], text[max(done, start) : end]))
+            done = max(done, end)
+        return spans
 
     def save_tokenizer(self, folder: Path) -> None:
         if self.folder is not None:

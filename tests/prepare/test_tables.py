@@ -131,10 +131,10 @@ def test_broken_rows_are_named_by_line_and_the_rest_goes_on(read):
 
 def test_an_ambiguous_file_names_the_flag_that_settles_it(read):
     text = "image,caption,text\na,x,y\n"
-    with pytest.raises(InputError, match="'caption' and 'text'.*--caption_column"):
+    with pytest.raises(InputError, match=r"'caption' and 'text'.*--caption_column"):
         read(text)
     assert read(text, caption_column="Text") == [("a", "y")]
-    with pytest.raises(InputError, match="no image column among 'pic', 'words'.*--image_column"):
+    with pytest.raises(InputError, match=r"no image column among 'pic', 'words'.*--image_column"):
         read("pic,words\na.jpg,x\n")
     assert read("pic,words\na,x\n", image_column="pic", caption_column="words") == [("a", "x")]
 

@@ -16,6 +16,8 @@ COMMANDS = {
     "pretrain": "train, or continue a run",
     "eval-mlm": "score every token with the image and without",
     "eval-retrieval": "zero-shot image and text retrieval",
+    "score": "the pseudo-log-likelihood of sentences, or captions against foils",
+    "fill-mask": "the top words for a [MASK], with the image and without",
     "export": "write a model for UNITER's own code",
     "doctor": "report on this machine, and test an all-reduce under a launcher",
 }

@@ -8,7 +8,6 @@ import numpy as np
 from uniter.demo.scenes import BACKDROPS, COLOURS, HEIGHT, SHAPES, TEMPLATES, WIDTH, Scene
 from uniter_data import DetectFeatLmdbWriter, TxtTokLmdbWriter, Vocabulary
 from uniter_data.storage.json_files import write_json
-from uniter_data.tokenization import PlainTextEncoder
 
 
 def demo_vocabulary() -> Vocabulary:
@@ -27,7 +26,7 @@ def write_corpus(folder: Path, train_scenes: int = 3000, val_scenes: int = 200) 
     """img_db, train_db and val_db, each split's region phrases, and pictures of the val scenes."""
     generator = np.random.default_rng(0)
     vocabulary = demo_vocabulary()
-    encode = PlainTextEncoder(vocabulary.tokenizer)
+    encode = vocabulary.encoder
     (folder / "pictures").mkdir(parents=True)
     with DetectFeatLmdbWriter(folder / "img_db") as images:
         for split, count in (("train", train_scenes), ("val", val_scenes)):

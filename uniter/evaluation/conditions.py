@@ -11,11 +11,11 @@ from uniter_model import UniterForPretraining
 
 MEANINGS = {
     "image": "the model with the caption's own image",
-    "blind": "the same model with its regions removed",
-    "shuffled": "the same model with another caption's image",
+    "blind": "the model without regions",
+    "shuffled": "the model with another caption's image",
     "control": "a model trained on text alone",
 }
-BLIND_CAVEAT = (
+_BLIND_CAVEAT = (
     "Removing the regions from a model that always had them overstates their worth: "
     "the fair comparison is with a control trained on text alone (--blind_checkpoint)."
 )
@@ -46,6 +46,7 @@ def open_conditions(job: MlmJob) -> tuple[list[Condition], list[str]]:
     elif job.img_db is not None:
         sighted = MlmEvalDataset(txt_db, open_images_for(restored, job.img_db, job.region_options))
         conditions.insert(0, Condition("image", restored.model, sighted))
+        notes.append(_BLIND_CAVEAT)
         if job.shuffled and len(sighted.image_keys) > 1:
             conditions.append(Condition("shuffled", restored.model, sighted.with_other_images(0)))
         elif job.shuffled:

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from uniter.engines.base import Engine
-from uniter.evaluation.conditions import BLIND_CAVEAT, MlmJob, open_conditions
+from uniter.evaluation.conditions import MlmJob, open_conditions
 from uniter.evaluation.inputs import prepare_output_dir
-from uniter.evaluation.results import MlmResults, metrics_table
+from uniter.evaluation.results import MlmResults
 from uniter.evaluation.token_scores import score_chunks
+from uniter.evaluation.totals import metrics_table
 from uniter.hardware.device import choose_compute
 from uniter.hardware.loader import worker_count
 from uniter.terminal import ProgressBar, say, say_table
@@ -34,7 +35,7 @@ def evaluate_mlm(job: MlmJob, engine: Engine | None = None) -> dict[str, dict[st
         metrics = engine.on_main(lambda: results.finish())
     if engine.is_main:
         say_table(*metrics_table(metrics))
-        for note in notes + [BLIND_CAVEAT] * ("image" in metrics and "control" not in metrics):
+        for note in notes:
             say(note)
         say(f"Wrote metrics.json, tokens.jsonl and report.html in {job.output_dir}.")
     return metrics

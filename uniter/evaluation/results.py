@@ -1,7 +1,7 @@
 """The files that an MLM evaluation writes."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -10,13 +10,13 @@ import numpy as np
 
 from uniter.errors import RunError
 from uniter.evaluation.conditions import Condition, MlmJob
+from uniter.evaluation.highlights import Highlights
 from uniter.evaluation.token_scores import Chunk
 from uniter.evaluation.totals import Totals
+from uniter.reports.evaluation import write_evaluation_report
 from uniter_data import DetectFeatTxtTokDataset
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file
-
-Metrics = Mapping[str, Mapping[str, Any]]
 
 
 class MlmResults(ExitStack):
@@ -29,6 +29,7 @@ class MlmResults(ExitStack):
         self._dataset = dataset = conditions[0].dataset
         self._sighted = dataset if isinstance(dataset, DetectFeatTxtTokDataset) else None
         self._totals = Totals(self._names, self._sighted.image_of if self._sighted else None)
+        self._highlights = Highlights(self._names, dataset.txt_db.vocabulary, len(dataset))
         self._token = cache(dataset.txt_db.vocabulary.token)
         path = self.enter_context(staged_file(job.output_dir / "tokens.jsonl"))
         self._tokens_file = self.enter_context(path.open("w", encoding="utf-8"))
@@ -42,12 +43,14 @@ class MlmResults(ExitStack):
                 "Run `uniter check` on the data, or use --precision fp32."
             )
         self._totals.add(chunk)
+        self._highlights.add(chunk)
         self._tokens_file.writelines(
             json.dumps(line, ensure_ascii=False) + "\n" for line in self._token_lines(chunk)
         )
 
     def finish(self) -> dict[str, dict[str, Any]]:
         metrics = self._totals.metrics()
+        write_evaluation_report(self._job, self._dataset, metrics, self._highlights, self._notes)
         with staged_file(self._job.output_dir / "metrics.json") as path:
             write_json(path, metrics)
         self.close()
@@ -69,29 +72,3 @@ class MlmResults(ExitStack):
                     "nll": dict(zip(self._names, nll)),
                     "guess": dict(zip(self._names, map(self._token, guesses))),
                 }
-
-
-def metrics_table(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
-    """The header and rows, with the conditions side by side."""
-    formats = {
-        "tokens": ("tokens", ","),
-        "nll": ("nll (nats)", ".4f"),
-        "perplexity": ("perplexity", ",.2f"),
-        "top1": ("top 1", ".1%"),
-        "top5": ("top 5", ".1%"),
-    }
-    rows = [
-        [title, *(format(figures[key], spec) for figures in metrics.values())]
-        for key, (title, spec) in formats.items()
-    ]
-    gains = [figures.get("gain") for figures in metrics.values()]
-    if any(gains):
-        rows.append(
-            ["image's gain (bits)", *(f"{g['bits_per_token']:+.3f}" if g else "" for g in gains)]
-        )
-        rows.append(["95% interval", *map(interval_text, gains)])
-    return ["", *metrics], rows
-
-
-def interval_text(gain: Mapping[str, Any] | None) -> str:
-    return f"{gain['low']:+.3f} to {gain['high']:+.3f}" if gain and gain["low"] is not None else ""

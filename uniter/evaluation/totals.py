@@ -1,7 +1,7 @@
 """Each condition's figures, and the image's gain over it with an interval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,3 +64,29 @@ def ratio_with_interval(bits: np.ndarray, tokens: np.ndarray) -> dict[str, float
     ratios = [bits[drawn].sum() / tokens[drawn].sum() for drawn in draws]
     low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
     return gain | {"low": low, "high": high}
+
+
+def metrics_table(metrics: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows, with the conditions side by side."""
+    formats = {
+        "tokens": ("tokens", ","),
+        "nll": ("nll (nats)", ".4f"),
+        "perplexity": ("perplexity", ",.2f"),
+        "top1": ("top 1", ".1%"),
+        "top5": ("top 5", ".1%"),
+    }
+    rows = [
+        [title, *(format(figures[key], spec) for figures in metrics.values())]
+        for key, (title, spec) in formats.items()
+    ]
+    gains = [figures.get("gain") for figures in metrics.values()]
+    if any(gains):
+        rows.append(
+            ["image's gain (bits)", *(f"{g['bits_per_token']:+.3f}" if g else "" for g in gains)]
+        )
+        rows.append(["95% interval", *map(_interval_text, gains)])
+    return ["", *metrics], rows
+
+
+def _interval_text(gain: Mapping[str, Any] | None) -> str:
+    return f"{gain['low']:+.3f} to {gain['high']:+.3f}" if gain and gain["low"] is not None else ""

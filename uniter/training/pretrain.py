@@ -11,6 +11,8 @@ from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
 from uniter.hardware.device import choose_compute
 from uniter.limits import ModelLimits
+from uniter.reports.pages import REPORT
+from uniter.reports.training import write_training_report
 from uniter.terminal import say
 from uniter.training.data import RunData
 from uniter.training.handover import shared_checkpoint, shared_resume_state
@@ -46,6 +48,8 @@ def pretrain(
                 _announce(trainer, past)
             trainer.train()
         if engine.is_main:
+            if not finished or not (trainer.run / REPORT).exists():
+                write_training_report(trainer.run)
             _conclude(trainer, finished)
     return trainer
 
@@ -114,4 +118,4 @@ def _conclude(trainer: Trainer, was_finished: bool) -> None:
     elif trainer.step < trainer.config.num_train_steps:
         say(f"Stopped by a signal, and saved {saved}. Run the same command to continue.")
     else:
-        say(f"Finished, and saved {saved}.")
+        say(f"Finished, and saved {saved}. The curves are in {trainer.run / REPORT}.")

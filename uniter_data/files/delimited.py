@@ -103,6 +103,8 @@ def splitter(delimiter: str) -> Splitter:
 
 def fit_to_width(fields: list[str], width: int, delimiter: str, ends_in_text: bool) -> list[str]:
     """Trimmed fields; more than `width` of them only where the row is broken."""
+    if width == 1:
+        return [delimiter.join(fields).strip()]
     while len(fields) > width and not fields[-1].strip():
         fields.pop()
     # In prose, a comma or semicolon is followed by a space; a separator typed so is followed by

@@ -138,7 +138,7 @@ class Table:
         self._header_line, self._delimiter, self._header = max(
             (option for option in options if option[0] == first), key=merit
         )
-        while len(self._header) > 1 and not self._header[-1]:
+        while len(self._header) > 2 and not self._header[-1]:
             self._header.pop()
 
     def _resolve(self) -> dict[str, str]:

@@ -189,6 +189,8 @@ def load_extractor(settings: ExtractorSettings, device: torch.device | None = No
 
     if settings.image_size > MAX_IMAGE_SIZE:
         raise InputError(f"--image_size is over the limit of {MAX_IMAGE_SIZE} pixels. Lower it.")
+    if Path(settings.name).is_dir():  # so that it is found again from another folder
+        settings = replace(settings, name=str(Path(settings.name).resolve()))
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -1,18 +1,16 @@
 """`prepare-images`: from photographs, feature files or shards to an image database."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from uniter_data.errors import InputError
-from uniter_data.files.delimited import IMAGE_SUFFIX
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
 from uniter_data.prepare.feature_files import merged_source, npz_source, tsv_source
 from uniter_data.prepare.photographs import photograph_source
 from uniter_data.prepare.skipping import Skipper
-from uniter_data.prepare.sources import ImageSource, keyed_files, visible_files
+from uniter_data.prepare.sources import ImageSource, image_files, keyed_files
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.image_layout import RegionRule
 from uniter_data.storage.image_writer import DetectFeatLmdbWriter
@@ -50,7 +48,7 @@ def open_image_source(job: ImageJob) -> ImageSource:
     (path,) = job.sources
     if path.is_file():
         return tsv_source(TextFile(path))
-    names = [name for name in visible_files(path) if re.search(IMAGE_SUFFIX + "$", name, re.I)]
+    names = image_files(path)
     features = [name for name in names if name.lower().endswith(".npz")]
     if not names:
         raise InputError(f"{path} holds no photographs and no .npz files. Check the path.")

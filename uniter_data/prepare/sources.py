@@ -1,6 +1,7 @@
 """What `prepare-images` reads from, and listing a folder's files."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from uniter_data.errors import InputError
+from uniter_data.files.delimited import IMAGE_SUFFIX
 from uniter_data.files.lines import Broken
 from uniter_data.prepare.image_keys import ImageKeys
 from uniter_data.randomness import derive_seed
@@ -35,8 +37,8 @@ class ImageSource:
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def visible_files(folder: Path) -> list[str]:
-    """Paths relative to `folder`, sorted, without hidden files and folders."""
+def image_files(folder: Path) -> list[str]:
+    """Photographs and .npz files relative to `folder`, sorted, without hidden ones."""
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -45,7 +47,7 @@ def visible_files(folder: Path) -> list[str]:
         folders[:] = sorted(f for f in folders if is_new and not f.startswith((".", "__MACOSX")))
         prefix = os.path.relpath(parent, folder) + "/" if parent != str(folder) else ""
         found += [prefix + name for name in files if is_new and not name.startswith(".")]
-    return sorted(found)
+    return sorted(name for name in found if re.search(IMAGE_SUFFIX + "$", name, re.I))
 
 
 def keyed_files(folder: Path, names: list[str]) -> dict[str, str]:

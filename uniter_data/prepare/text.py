@@ -15,7 +15,6 @@ from uniter_data.prepare.image_keys import ImageKeys, KeyMatcher, path_of
 from uniter_data.prepare.skipping import Skipper
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_writer import TxtTokLmdbWriter
-from uniter_data.tokenization import PlainTextEncoder
 from uniter_data.vocabulary import Vocabulary
 
 _TOKENIZED_AT_ONCE = 4096
@@ -50,7 +49,7 @@ def prepare_text(
     """Captions are numbered from 0 in the file's order."""
     if vocabulary.mask < 0:
         raise InputError(f"The tokenizer {vocabulary.name} has no mask token. Choose another.")
-    encode, summary = PlainTextEncoder(vocabulary.require_tokenizer()), TextSummary()
+    encode, summary = vocabulary.encoder, TextSummary()
     keys = set()
     with TxtTokLmdbWriter(output_dir, vocabulary, overwrite) as writer:
         for chunk in partition_all(

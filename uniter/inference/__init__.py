@@ -1,0 +1,1 @@
+"""Calling a trained model on sentences and images."""

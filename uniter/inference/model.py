@@ -1,0 +1,147 @@
+"""`uniter.load`, and the object that it returns."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from toolz import partition_all
+
+from uniter.checkpoints.restore import check_same_tokenizer, restore_model
+from uniter.evaluation.inputs import open_images_for
+from uniter.hardware.device import Compute
+from uniter.inference.images import ImageFinder, ImageLike
+from uniter.inference.results import Attention
+from uniter.inference.runner import Runner, Sentence, naming
+from uniter.inference.scoring import fill_masks, score_sentences
+from uniter.inference.states import embeddings, match_probabilities, word_region_weights
+from uniter_data import InputError, Vocabulary
+from uniter_data.tokenization import DEFAULT_TOKENIZER
+
+Texts = str | Sequence[str]
+Images = ImageLike | Sequence[ImageLike]
+SENTENCES_AT_ONCE = 128
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    model_config: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    img_db: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int = 10240,
+    region_options: Mapping[str, Any] | None = None,
+) -> "Model":
+    """Open a run folder, a checkpoint's folder, a Hugging Face Hub id, or a UNITER .pt file.
+
+    A .pt file needs its `model_config`. With `img_db`, images can be named by their keys.
+    """
+    restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None)
+    vocabulary = restored.description.vocabulary
+    if tokenizer or vocabulary is None:
+        chosen = Vocabulary.load(tokenizer or DEFAULT_TOKENIZER)
+        check_same_tokenizer(chosen, "--tokenizer", vocabulary, restored.path)
+        vocabulary = chosen
+    if vocabulary.size > restored.model.config.vocab_size:
+        raise InputError(
+            f"The tokenizer {vocabulary.name} has {vocabulary.size:,} tokens, but {restored.path} "
+            f"only {restored.model.config.vocab_size:,}. Pass the model's own with --tokenizer."
+        )
+    compute = Compute(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    restored.model.to(compute.device)
+    stored = (
+        open_images_for(restored, Path(img_db), region_options)
+        if img_db and restored.sees_regions
+        else None
+    )
+    images = ImageFinder(restored, stored, compute.device)
+    return Model(Runner(restored, vocabulary, images, compute, batch_size))
+
+
+class Model:
+    """Each method takes one text and gives one result, or takes a list and gives a list.
+
+    An image is a photograph (a path or a PIL image), a key, `Regions`, or None for blind.
+    One image serves all texts, and one text all images.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.network = runner, runner.restored.model
+
+    def fill_mask(self, texts: Texts, images: Images = None, top_k: int = 5) -> Any:
+        """For each [MASK] of a text, a list of `Guess`, best first."""
+        return self._each(
+            texts, images, lambda s, _: fill_masks(self.runner, s, top_k), with_masks=True
+        )
+
+    def score(self, texts: Texts, images: Images = None, method: str = "token") -> Any:
+        """A `Score`: the pseudo-log-likelihood by `token` or `word-l2r`."""
+        return self._each(texts, images, lambda s, _: score_sentences(self.runner, s, method))
+
+    def match(self, texts: Texts, images: Images) -> Any:
+        """The ITM head's probability that the text describes the image."""
+        self.runner.restored.require("itm_output", "Use a checkpoint that was trained with itm.")
+        return self._each(
+            texts, images, lambda s, _: match_probabilities(self.runner, s), needs_image=True
+        )
+
+    def embed(self, texts: Texts, images: Images = None) -> Any:
+        """An `Embedding`: the last layer's token and region vectors, and the pooled one."""
+        return self._each(texts, images, lambda s, _: embeddings(self.runner, s))
+
+    def attention(self, texts: Texts, images: Images, layer: int = -1) -> Any:
+        """An `Attention`: one layer's word-to-region weights."""
+
+        def run(sentences: list[Sentence], of_images: Sequence[ImageLike]) -> list[Attention]:
+            return [
+                Attention(
+                    list(map(self.runner.vocabulary.token, sentence.ids)),
+                    sentence.regions.boxes[:, :4].astype("f4"),
+                    weights,
+                    self.runner.images.photograph(image),
+                )
+                for sentence, image, weights in zip(
+                    sentences, of_images, word_region_weights(self.runner, sentences, layer)
+                )
+                if sentence.regions is not None
+            ]
+
+        return self._each(texts, images, run, needs_image=True)
+
+    def _each(
+        self,
+        texts: Texts,
+        images: Images,
+        run: Callable[[list[Sentence], Sequence[ImageLike]], Sequence[Any]],
+        with_masks: bool = False,
+        needs_image: bool = False,
+    ) -> Any:
+        inputs, is_single = _paired(texts, images)
+        if not self.runner.restored.sees_regions and any(image is not None for _, image in inputs):
+            warnings.warn("This model was trained on text alone, and ignores images.", stacklevel=3)
+        results: list[Any] = []
+        for chunk in partition_all(SENTENCES_AT_ONCE, inputs):
+            sentences = []
+            for number, (text, image) in enumerate(chunk, len(results) + 1):
+                with naming(f"Input {number}"):
+                    sentences.append(self.runner.sentence(text, image, with_masks))
+                    if needs_image and sentences[-1].regions is None:
+                        raise InputError("this needs an image, and a model trained with images.")
+            results += run(sentences, [image for _, image in chunk])
+        return results[0] if is_single else results
+
+
+def _paired(*columns: Any) -> tuple[list[tuple], bool]:
+    """The columns zipped, single values repeated, and whether all of them were single."""
+    lists = [
+        list(c) if isinstance(c, Sequence) and not isinstance(c, str) else None for c in columns
+    ]
+    lengths = {len(values) for values in lists if values is not None}
+    if len(lengths) > 1:
+        raise InputError(f"The lists have different lengths, {sorted(lengths)}. Pair them up.")
+    count = next(iter(lengths), 1)
+    return list(
+        zip(*([c] * count if v is None else v for c, v in zip(columns, lists)))
+    ), not lengths

@@ -1,0 +1,40 @@
+"""What a loaded model's methods return."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from uniter.reports.attention import attention_picture
+
+
+@dataclass
+class Guess:
+    token: str
+    id: int
+    probability: float
+
+
+@dataclass
+class Score:
+    tokens: list[str]
+    log_probs: list[float]
+    pll: float  # their sum, in nats
+
+
+@dataclass
+class Embedding:
+    tokens: np.ndarray  # (L, H), with CLS and SEP
+    regions: np.ndarray  # (R, H)
+    pooled: np.ndarray  # (H,)
+
+
+@dataclass
+class Attention:
+    words: list[str]  # the tokens, without CLS and SEP
+    boxes: np.ndarray  # (R, 4): x1, y1, x2, y2 as fractions of the image
+    weights: np.ndarray  # (words, R), the mean over heads; the rest of a word's weight is on text
+    photograph: Image.Image | None = field(default=None, repr=False)
+
+    def picture(self) -> Image.Image:
+        return attention_picture(self.words, self.boxes, self.weights, self.photograph)

@@ -1,0 +1,63 @@
+"""A run's report: curves from its metrics.jsonl."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from toolz import groupby
+
+from uniter.reports.pages import data_url, write_page
+from uniter.training.metrics_log import read_metrics
+
+_SPLITS = {"train": ("training", "#2f6fd0", ""), "val": ("validation", "#d9730d", "o")}
+_MOST_POINTS = 1000
+Lines = Sequence[Mapping[str, Any]]
+
+
+def write_training_report(run: Path) -> None:
+    lines = read_metrics(run)
+    by_step = list({line["step"]: line for line in lines if line["split"] == "train"}.values())
+    if not by_step:
+        return
+    charts = [
+        (f"{dataset}/{task}: {name}", _chart(of_pair, name))
+        for (dataset, task), of_pair in groupby(["dataset", "task"], lines).items()
+        for name in ("loss", "accuracy")
+        if name in of_pair[0]
+    ]
+    charts.append(("Learning rate", _chart(by_step, "learning_rate")))
+    charts.append(("Throughput, in tokens/s", _chart(by_step, "tokens_per_s")))
+    write_page(
+        run, "training.html", title="Training", run=str(run), last=by_step[-1], charts=charts
+    )
+
+
+def _chart(lines: Lines, name: str) -> str:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5, 2.6))
+    axes = figure.add_axes((0.15, 0.18, 0.82, 0.74), xlabel="update")
+    series = groupby("split", [line for line in lines if name in line])
+    for split, points in series.items():
+        label, colour, marker = _SPLITS[split]
+        points = points[:: -(len(points) // _MOST_POINTS + 1)]
+        steps, values = ([point[key] for point in points] for key in ("step", name))
+        axes.plot(
+            steps,
+            values,
+            color=colour,
+            label=label,
+            marker=marker if len(points) > 1 else "o",
+            ms=4,
+        )
+    if name != "loss":
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1] if name != "accuracy" else 1.02)
+    if name in ("loss", "accuracy"):
+        axes.legend(frameon=False)
+    axes.locator_params(axis="x", integer=True, nbins=6)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return data_url("svg+xml", buffer.getvalue())
