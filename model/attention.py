@@ -23,6 +23,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, p: float) ->
     return F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype), dropout_p=p)
 
 
+class KeyValueCache:
+    """One layer's keys and values so far, for generation."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+
+    def extend(self, *added: Tensor) -> list[Tensor]:
+        """added: keys and values, each (B, heads, S, d). Returns them after the earlier ones."""
+        self._held = [torch.cat(pair, dim=2) for pair in zip(self._held, added)] or list(added)
+        return self._held
+
+
 class SelfAttention(nn.Module):
     """The three projections keep UNITER's names, and are multiplied as one matrix."""
 
@@ -34,13 +46,17 @@ class SelfAttention(nn.Module):
         self.key = nn.Linear(config.hidden_size, config.hidden_size)
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, hidden: Tensor, computed: Tensor, layout: Layout) -> Tensor:
+    def forward(
+        self, hidden: Tensor, computed: Tensor, layout: Layout, cache: KeyValueCache | None = None
+    ) -> Tensor:
         """hidden: (T, H). computed: (N, H), the layout's selection of it. Returns (N, H)."""
         if layout.selected is None:
             query, key, value = self.project(hidden, layout.keys, self.query, self.key, self.value)
         else:
             (query,) = self.project(computed, layout.queries, self.query)
             key, value = self.project(hidden, layout.keys, self.key, self.value)
+        if cache is not None:
+            key, value = cache.extend(key, value)
         context = attend(query, key, value, layout.bias, self.dropout_prob * self.training)
         return layout.queries.unpad(context.transpose(1, 2).flatten(2))
 

@@ -43,14 +43,19 @@ class UniterModel(nn.Module):
         """The encoder's input (T, H) for a packed batch, and its layout."""
         parts = []
         if "token_ids" in batch:
-            types = batch.get("token_types")
-            parts.append(self.embeddings(batch["token_ids"], batch["token_positions"], types))
+            text = batch["token_ids"], batch["token_positions"], batch.get("token_types")
+            parts.append(self.embeddings(*text))
         if "region_features" in batch:
+            types = self.embeddings.token_type_embeddings.weight
+            # A region that is asked about takes the text's type, which needs no new weight.
+            marked = batch.get("region_marked")
             parts.append(
                 self.img_embeddings(
                     batch["region_features"],
                     batch["region_boxes"],
-                    self.embeddings.token_type_embeddings.weight[1],
+                    types[1]
+                    if marked is None
+                    else torch.where(marked[:, None], types[0], types[1]),
                     batch.get("region_mask"),
                 )
             )

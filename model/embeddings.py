@@ -47,7 +47,7 @@ class RegionEmbeddings(nn.Module):
     def forward(
         self, features: Tensor, boxes: Tensor, type_vector: Tensor, mask: Tensor | None = None
     ) -> Tensor:
-        """features: (R, d). boxes: (R, 7). type_vector: (H,). mask: (R,) bool. Returns (R, H)."""
+        """features: (R, d). boxes: (R, 7). type_vector: (H,) or (R, H). mask: (R,) bool."""
         dtype = compute_dtype(self.img_linear.weight)
         projected = self.img_linear(features.to(dtype))
         if mask is not None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from uniter_model.attention import SelfAttention
+from uniter_model.attention import KeyValueCache, SelfAttention
 from uniter_model.config import UniterConfig
 from uniter_model.dropout import dropout
 from uniter_model.embeddings import layer_norm
@@ -41,10 +41,10 @@ class Layer(nn.Module):
         )
         self.output = ResidualOutput(config, config.intermediate_size)
 
-    def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
+    def forward(self, hidden: Tensor, layout: Layout, cache: KeyValueCache | None = None) -> Tensor:
         """(T, H) → (N, H) at the tokens that the layout selects."""
         computed = hidden if layout.selected is None else hidden.index_select(0, layout.selected)
-        context = self.attention["self"](hidden, computed, layout)
+        context = self.attention["self"](hidden, computed, layout, cache)
         attended = self.attention["output"](context, computed)
         return self.output(F.gelu(self.intermediate["dense"](attended)), attended)
 

@@ -1,5 +1,7 @@
 """The pretraining heads. Attribute names are those of UNITER's checkpoints."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,6 +28,15 @@ class WordHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(word_embeddings.num_embeddings))
         self.transform = _Transform(word_embeddings.embedding_dim)
         self.decoder = nn.ParameterDict({"weight": word_embeddings.weight})
+        self.seen: Tensor | None
+        self.register_buffer("seen", None, persistent=False)
+
+    def pool_unseen(self, seen: Tensor) -> None:
+        """In training, let all tokens outside `seen` (S,), ascending ids, share one logit.
+
+        Never being a target, they would all move alike, yet they can be most of the vocabulary.
+        """
+        self.seen = seen if len(seen) < len(self.bias) else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         """(..., H) → logits (..., V)."""
@@ -33,7 +44,19 @@ class WordHead(nn.Module):
 
     def loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """hidden: (N, H). targets: (N,). Returns the loss (N,) and top-1 hits (N,)."""
-        return vocabulary_loss(self.transform(hidden), self.decoder["weight"], self.bias, targets)
+        weight, bias = self.decoder["weight"], self.bias
+        if self.seen is not None and self.training:
+            weight, bias = _pooled(weight, self.seen), _pooled(bias, self.seen)
+            bias[-1] += math.log(len(self.bias) - len(self.seen))
+            targets = torch.searchsorted(self.seen, targets)
+        return vocabulary_loss(self.transform(hidden), weight, bias, targets)
+
+
+def _pooled(rows: Tensor, kept: Tensor) -> Tensor:
+    """(V, ...) → (S + 1, ...): the rows `kept` (S,), then the mean of all others."""
+    chosen = rows.index_select(0, kept)
+    others = (rows.sum(0) - chosen.sum(0)) / (len(rows) - len(kept))
+    return torch.cat([chosen, others[None]])
 
 
 class FeatureHead(nn.Module):

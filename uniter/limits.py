@@ -30,7 +30,9 @@ class ModelLimits:
     def check_batch(self, batch: Batch) -> None:
         features = batch.get("region_features")
         if problem := self._problem(
-            batch["token_ids"].numpy(),
+            _all_ids(
+                batch["token_ids"].numpy(), batch["targets"].numpy() if "targets" in batch else None
+            ),
             int(batch["token_positions"].max()) + 1,
             None if features is None else features.size(1),
         ):
@@ -65,7 +67,7 @@ class ModelLimits:
         width = None if row.regions is None else row.regions.features.shape[1]
         positions = row.extras.get("token_positions")
         length = len(row.input_ids) if positions is None else int(positions.max()) + 1
-        return self._problem(row.input_ids, length, width)
+        return self._problem(_all_ids(row.input_ids, row.targets), length, width)
 
     def _problem(self, ids: np.ndarray, length: int, width: int | None) -> str | None:
         if ids.dtype.kind != "i":
@@ -86,6 +88,13 @@ class ModelLimits:
                 "Use features of the kind that the model was trained on."
             )
         return None
+
+
+def _all_ids(ids: np.ndarray, targets: np.ndarray | None) -> np.ndarray:
+    """With the targets, where those are whole numbers; negative ones mean "ignore"."""
+    if targets is None or targets.dtype.kind != "i":
+        return ids
+    return np.append(ids, targets.clip(0))
 
 
 def check_not_empty(txt_db: TxtTokLmdb) -> None:

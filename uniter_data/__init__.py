@@ -1,6 +1,7 @@
 """UNITER's databases, datasets, collators and batching."""
 
 from uniter_data.batching.gather import get_gather_index
+from uniter_data.batching.general import FixedSizeCollator, pad_collate
 from uniter_data.batching.packing import Batch, Row, pack_rows
 from uniter_data.batching.padding import expand_tensors, pad_tensors, stack_pad_tensors
 from uniter_data.batching.sampler import TokenBucketSampler
@@ -11,6 +12,8 @@ from uniter_data.datasets.base import (
     TxtTokDataset,
     get_ids_and_lens,
 )
+from uniter_data.datasets.bert_shards import BertShardDataset, FixedBatches, fit_length
+from uniter_data.datasets.captioning import CaptionDataset, caption_collate
 from uniter_data.datasets.itm import ItmDataset, itm_collate, itm_ot_collate
 from uniter_data.datasets.masked_regions import MrcDataset, MrfrDataset, mrc_collate, mrfr_collate
 from uniter_data.datasets.masking import eval_gather_inds, eval_mask, random_word
@@ -21,6 +24,10 @@ from uniter_data.datasets.mlm_eval import (
     mlm_blind_eval_collate,
     mlm_eval_collate,
 )
+from uniter_data.datasets.nli import NliBlocks, NliDataset, nli_collate, nli_label, nli_prompt
+from uniter_data.datasets.prefix import prefix_row
+from uniter_data.datasets.region_captions import RegionCaptionDataset, region_caption_collate
+from uniter_data.datasets.text_pairs import Seq2SeqDataset, seq2seq_collate
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb, ImageLmdbGroup, Regions
 from uniter_data.storage.image_layout import RegionRule
@@ -31,12 +38,16 @@ from uniter_data.vocabulary import Vocabulary
 
 __all__ = [
     "Batch",
+    "BertShardDataset",
     "BlindMlmDataset",
     "BlindMlmEvalDataset",
+    "CaptionDataset",
     "ConcatDatasetWithLens",
     "DetectFeatLmdb",
     "DetectFeatLmdbWriter",
     "DetectFeatTxtTokDataset",
+    "FixedBatches",
+    "FixedSizeCollator",
     "ImageLmdbGroup",
     "InputError",
     "ItmDataset",
@@ -44,18 +55,24 @@ __all__ = [
     "MlmEvalDataset",
     "MrcDataset",
     "MrfrDataset",
+    "NliBlocks",
+    "NliDataset",
+    "RegionCaptionDataset",
     "RegionRule",
     "Regions",
     "Row",
     "RowDataset",
+    "Seq2SeqDataset",
     "TokenBucketSampler",
     "TxtTokDataset",
     "TxtTokLmdb",
     "TxtTokLmdbWriter",
     "Vocabulary",
+    "caption_collate",
     "eval_gather_inds",
     "eval_mask",
     "expand_tensors",
+    "fit_length",
     "get_gather_index",
     "get_ids_and_lens",
     "itm_collate",
@@ -66,8 +83,15 @@ __all__ = [
     "mlm_eval_collate",
     "mrc_collate",
     "mrfr_collate",
+    "nli_collate",
+    "nli_label",
+    "nli_prompt",
     "pack_rows",
+    "pad_collate",
     "pad_tensors",
+    "prefix_row",
     "random_word",
+    "region_caption_collate",
+    "seq2seq_collate",
     "stack_pad_tensors",
 ]

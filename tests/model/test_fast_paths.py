@@ -10,6 +10,7 @@ from tests.support import assert_near
 from uniter.evaluation.token_scores import _top_k
 from uniter_model.attention import attend, attention_weights
 from uniter_model.dropout import dropout
+from uniter_model.heads import WordHead
 from uniter_model.layout import Grid
 from uniter_model.vocabulary_loss import vocabulary_loss
 
@@ -67,3 +68,16 @@ def test_a_grid_pads_and_unpads(lens):
     assert grid.is_real.sum(1).tolist() == lens
     assert torch.equal(grid.pad(flat)[grid.is_real], flat)
     assert torch.equal(grid.unpad(grid.pad(flat)), flat)
+
+
+def test_pooling_unseen_tokens_is_exact_while_they_are_alike():
+    torch.manual_seed(0)
+    head, seen = WordHead(torch.nn.Embedding(20, 6)), torch.tensor([2, 3, 11, 19])
+    with torch.no_grad():
+        head.decoder["weight"][~torch.isin(torch.arange(20), seen)] = torch.randn(6)
+    hidden, results = torch.randn(4, 6), []
+    for _ in range(2):
+        loss, _ = head.loss(hidden, seen)
+        results.append((loss, torch.autograd.grad(loss.sum(), list(head.parameters()))))
+        head.pool_unseen(seen)
+    assert_near(*results)

@@ -135,7 +135,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read):
         read(text)
     assert read(text, caption_column="Text") == [("a", "y")]
     with pytest.raises(InputError, match=r"no image column among 'pic', 'words'.*--image_column"):
-        read("pic,words\na.jpg,x\n")
+        read("pic,words\na,x\n")
     assert read("pic,words\na,x\n", image_column="pic", caption_column="words") == [("a", "x")]
 
 

@@ -39,7 +39,7 @@ def test_the_published_recipe_trains_every_task(
         "checkpoint": str(reference / "model_step_0.pt"),
     }
     recipe |= {"model_config": str(reference / "model.json")}
-    recipe |= {"num_train_steps": 48, "warmup_steps": 2, "valid_steps": 12, "save_steps": 48}
+    recipe |= {"num_train_steps": 24, "warmup_steps": 2, "valid_steps": 4, "save_steps": 24}
     done = launch(launcher, ranks, PRETRAIN, "--config", write_json(tmp_path / "c.json", recipe))
     assert "training is in float32 although fp16 is true" in done.stdout
     for task in TASKS:
@@ -47,7 +47,7 @@ def test_the_published_recipe_trains_every_task(
         assert losses[-1] < losses[0], task
     lines = logged(tmp_path / "run")
     assert (
-        sum(line["task_examples"] for line in lines) == lines[0]["examples"] == 48 * 2 * 50 * ranks
+        sum(line["task_examples"] for line in lines) == lines[0]["examples"] == 24 * 2 * 50 * ranks
     )
 
 

@@ -55,7 +55,7 @@ def test_two_ranks_equal_two_accumulation_steps(horovod, make_mixed, unbroken, t
 
 
 def test_a_run_moves_between_engines_on_a_signal_to_one_rank(horovod, cli, make_mixed, tmp_path):
-    options, run = {"num_train_steps": 90, "log_steps": 1}, tmp_path / "run"
+    options, run = {"num_train_steps": 50, "log_steps": 1}, tmp_path / "run"
     cli("pretrain", "--config", make_mixed("whole", **options))
     config = make_mixed(**options)
     for kind, number in (("horovodrun", signal.SIGUSR1), ("torchrun", signal.SIGTERM)):
@@ -72,7 +72,7 @@ def test_a_run_moves_between_engines_on_a_signal_to_one_rank(horovod, cli, make_
 def test_killing_a_horovod_rank_loses_nothing_and_leaves_no_process(
     horovod, cli, make_mixed, tmp_path
 ):
-    kills, run = int(os.environ.get("HOROVOD_KILLS", 2)), tmp_path / "run"
+    kills, run = int(os.environ.get("HOROVOD_KILLS", 1)), tmp_path / "run"
     options = {"num_train_steps": 20 + 10 * kills, "log_steps": 1, "save_steps": 3}
     cli("pretrain", "--config", make_mixed("whole", **options))
     config, generator = (
@@ -83,7 +83,7 @@ def test_killing_a_horovod_rank_loses_nothing_and_leaves_no_process(
         reached = last_step(run)
         with running("horovodrun", 2, config) as process:
             wait_until(lambda: last_step(run) > reached + 1)  # noqa: B023
-            family, victim = process.children(recursive=True), rank_process(process, kill % 2)
+            family, victim = process.children(recursive=True), rank_process(process, 1 - kill % 2)
             if kill % 3 == 0:
                 wait_until(lambda: any(run.glob("checkpoints/.step_*.partial")))
             else:

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
 import sys
@@ -25,6 +26,7 @@ from tests.support import (
 from tests.training.processes import all_gone, last_step, log_without_timing, running, wait_until
 from uniter.checkpoints.folder import checkpoints_of
 from uniter.cli.main import main
+from uniter.limits import evenly_spaced
 from uniter.training.trainer import Trainer
 from uniter_data import DetectFeatLmdb
 from uniter_data.storage.array_records import encode_msgpack
@@ -201,7 +203,9 @@ def test_bad_data_met_in_mid_run_stops_all_ranks(
     make_config, corpus, tmp_path, refused, ranks, fault
 ):
     images = writable_copy(corpus / "img_db", tmp_path / "img")
-    key = "train_0003.npz"  # not among those that are read at the start
+    read_at_start = {index // 2 for most in (64, 256) for index in evenly_spaced(600, most)}
+    image = min(set(range(300)) - read_at_start)
+    key = f"train_{image:04}.npz"
     arrays = DetectFeatLmdb(corpus / "img_db").get_dump(key)
     record = encode_msgpack({n: (a * np.nan).astype("f2") for n, a in arrays.items()})
     with lmdb.open(str(images / "feat_th0.2_max100_min10")) as env, env.begin(write=True) as txn:
@@ -216,7 +220,7 @@ def test_bad_data_met_in_mid_run_stops_all_ranks(
         (message,) = [line for line in stderr.splitlines() if line.startswith("error:")]
     if fault == "nan":
         assert f"step {steps_of(tmp_path / 'run')[-1] + 1}, task scenes/mlm" in message
-        assert "non-finite features: caption '6'" in message or "caption '7'" in message
+        assert re.search(f"non-finite features: caption '({2 * image}|{2 * image + 1})'", message)
     else:
         assert f"image '{key}' is damaged" in message
     assert all(weight.isfinite().all() for weight in final_weights(tmp_path / "run").values())

@@ -18,6 +18,7 @@ COMMANDS = {
     "eval-retrieval": "zero-shot image and text retrieval",
     "score": "the pseudo-log-likelihood of sentences, or captions against foils",
     "fill-mask": "the top words for a [MASK], with the image and without",
+    "generate": "caption an image or a box, or answer a text",
     "export": "write a model for UNITER's own code",
     "doctor": "report on this machine, and test an all-reduce under a launcher",
 }

@@ -18,6 +18,8 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("extractor", "a Hugging Face name or folder", default="facebook/dinov2-small")
     parser.flag("grid", "N, for N×N cells (default: 4)", type=positive)
     parser.flag("image_size", "in pixels (default: 224, or 800 for DETR)", type=positive)
+    parser.flag("boxes", "Visual Genome regions, to take features for as well", type=Path)
+    parser.flag("image_data", "the image sizes that go with --boxes", type=Path)
     parser.flag("batch_size", "photographs at a time", type=positive, default=32)
     parser.flag("shard", "I/N: do only part I of N; merge the N results afterwards", type=_shard)
     parser.region_flags()
@@ -37,6 +39,8 @@ def run(args: argparse.Namespace) -> None:
         sources=args.source,
         output_dir=args.output_dir,
         extractor=ExtractorSettings(args.extractor, args.grid or 0, args.image_size or 0),
+        boxes=args.boxes,
+        image_data=args.image_data,
         batch_size=args.batch_size,
         shard=args.shard,
         compress=options.pop("compress", False),
@@ -44,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
         overwrite=args.overwrite,
     )
     keep_freed_memory()
-    source, skipper = open_image_source(job), Skipper(warn, args.strict)
+    skipper = Skipper(warn, args.strict)
+    source = open_image_source(job, skipper)
     say(f"Reading {source.description}.")
     index, shards = job.shard or (0, 1)
     with ProgressBar("images", source.total and len(range(index, source.total, shards))) as bar:
@@ -52,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     if summary.continued:
         say(f"Continued an interrupted run, which had done {summary.continued:,} images.")
     if skipper.count:
-        say(f"Unreadable images left out: {skipper.count:,}.")
+        say(f"Broken files or rows left out: {skipper.count:,}.")
     say(f"Wrote {summary.images:,} images to {args.output_dir}.")
 
 

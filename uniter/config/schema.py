@@ -72,6 +72,7 @@ class TrainingConfig:
     grad_norm: float = key("clip gradients to this norm; -1: never", 5.0)
     dropout: BelowOne = key("overrides the model config's", 0.1)
     local_init: bool = key("from scratch, start by attending to neighbouring words", False)
+    pool_unseen_tokens: bool = key("train tokens absent from the data as one class", False)
 
     mlm_prob: Probability = key("share of tokens masked", 0.15)
     mrm_prob: Probability = key("share of regions masked", 0.15)

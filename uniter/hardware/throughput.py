@@ -54,7 +54,9 @@ def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bo
     per_query = 2 * width * (width + config.intermediate_size + mean_len)
     layers = config.num_hidden_layers
     products = layers * tokens * per_key + ((layers - 1) * tokens + outputs) * per_query
-    products += predicts_words * outputs * width * (width + config.vocab_size)
+    seen = model.word_head.seen
+    classes = config.vocab_size if seen is None else len(seen) + 1
+    products += predicts_words * outputs * width * (width + classes)
     regions = len(batch.get("region_features", ())) * model.img_dim * width
     return 6 * products + 4 * regions  # features take no gradient
 

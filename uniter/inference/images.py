@@ -11,7 +11,9 @@ from PIL import Image
 
 from uniter.checkpoints.restore import RestoredModel
 from uniter_data import DetectFeatLmdb, InputError, RegionRule, Regions
+from uniter_data.datasets.region_captions import with_box
 from uniter_data.files.lines import Broken
+from uniter_data.files.visual_genome import box_corners
 from uniter_data.prepare.extractors import (
     Extractor,
     ExtractorSettings,
@@ -19,7 +21,8 @@ from uniter_data.prepare.extractors import (
     regions_in_use,
 )
 from uniter_data.prepare.image_keys import KeyMatcher
-from uniter_data.prepare.photographs import as_rgb, read_photograph
+from uniter_data.prepare.photographs import MAX_PIXELS, as_rgb, read_photograph
+from uniter_data.storage.array_records import Arrays
 
 ImageLike = str | os.PathLike[str] | Image.Image | Regions | None
 
@@ -32,45 +35,65 @@ class ImageFinder:
     ) -> None:
         self._restored, self.img_db, self._device = restored, img_db, device
         self.folders: Sequence[Path] = ()
-        self._named = lru_cache(maxsize=256)(self._find)
+        self._named = lru_cache(maxsize=256)(self._regions)
 
     def regions(self, image: ImageLike) -> Regions | None:
         """None for a model that never saw regions."""
         if image is None or not self._restored.sees_regions:
             return None
-        if isinstance(image, Regions):
-            regions = image
-        elif isinstance(image, Image.Image):
-            regions = self._extract(as_rgb(image), "the image")
-        else:
-            regions = self._named(os.fspath(image))
-        if regions.features.shape[1] != self._restored.model.img_dim:
-            raise InputError(
-                f"its features are {regions.features.shape[1]} wide, but the model takes "
-                f"{self._restored.model.img_dim}. Use features of the kind that it was trained on."
-            )
-        return regions
+        return (
+            self._named(str(image))
+            if isinstance(image, str | os.PathLike)
+            else self._regions(image)
+        )
 
-    def photograph(self, image: ImageLike) -> Image.Image | None:
+    def boxed(self, image: ImageLike, box: Sequence[float]) -> Regions:
+        """With a last region for `box`: x, y, width, height, as fractions or in pixels."""
+        size: Sequence[int] | None = (1, 1)
+        if max(box) > 1:
+            photograph = self.photograph(image, full_size=True)
+            size = photograph.size if photograph else None
+        try:
+            if size is None:
+                raise ValueError("a stored image has no pixels, so its box must be in fractions")
+            corners = box_corners(box, size)
+        except ValueError as error:
+            raise InputError(f"{error}. Correct the box.") from None
+        return with_box(*self._record(image, corners), corners)
+
+    def photograph(self, image: ImageLike, full_size: bool = False) -> Image.Image | None:
         """The picture itself, where there is one to be had."""
         if isinstance(image, Image.Image):
             return as_rgb(image)
-        path = self._path(os.fspath(image)) if isinstance(image, str | os.PathLike) else None
-        return None if path is None else _read(path, 400)
+        path = self._path(image)
+        return None if path is None else _read(path, MAX_PIXELS if full_size else 400)
 
-    def key(self, name: str) -> str | None:
-        if self.img_db is None:
-            return None
-        return name if name in self.img_db else self._matcher.find(name)
+    def _regions(self, image: ImageLike) -> Regions:
+        arrays, count = self._record(image)
+        if (width := arrays["features"].shape[1]) != self._restored.model.img_dim:
+            raise InputError(
+                f"its features are {width} wide, but the model takes "
+                f"{self._restored.model.img_dim}. Use features of the kind that it was trained on."
+            )
+        return Regions(arrays["features"][:count], arrays["norm_bb"][:count])
 
-    def _find(self, name: str) -> Regions:
-        path = self._path(name)
+    def _record(self, image: ImageLike, corners: np.ndarray | None = None) -> tuple[Arrays, int]:
+        """The image's arrays and its regions in use. A photograph also gets the box `corners`."""
+        if isinstance(image, Regions):
+            return {"features": image.features, "norm_bb": image.boxes}, len(image)
+        if isinstance(image, Image.Image):
+            return self._extract(as_rgb(image), "the image", corners)
+        name, path = str(image), self._path(image)
         can_extract = path is not None and self._restored.description.extractor is not None
         # A photograph that merely shares a stored image's file name is not that image.
-        if self.img_db is not None and not can_extract and (key := self.key(name)):
-            return self.img_db.regions(key)
+        if self.img_db is not None and not can_extract:
+            key = name if name in self.img_db else self._matcher.find(name)
+            if key is not None:
+                return self.img_db.arrays(key), self.img_db.count(key)
         if path is not None:
-            return self._extract(_read(path, self._extractor(name).settings.image_size), name)
+            return self._extract(
+                _read(path, self._extractor(name).settings.image_size), name, corners
+            )
         if self.img_db is None:
             raise InputError(
                 f"there is no photograph {name!r}. Check the path, or pass --img_db if it is a key."
@@ -79,20 +102,24 @@ class ImageFinder:
             f"{name!r} is neither a key of {self.img_db.img_dir} nor a photograph. Check the name."
         )
 
-    def _path(self, name: str) -> Path | None:
-        paths = (folder / name for folder in [*self.folders, Path()])
+    def _path(self, image: ImageLike) -> Path | None:
+        if not isinstance(image, str | os.PathLike):
+            return None
+        paths = (folder / image for folder in [*self.folders, Path()])
         return next(
             (path for path in paths if os.path.isfile(path) and path.suffix != ".npz"), None
         )
 
-    def _extract(self, photograph: Image.Image, name: str) -> Regions:
+    def _extract(
+        self, photograph: Image.Image, name: str, corners: np.ndarray | None
+    ) -> tuple[Arrays, int]:
         extractor = self._extractor(name)
-        (extracted,) = extractor([extractor.pixels(photograph)], [None])
+        (extracted,) = extractor(
+            [extractor.pixels(photograph)], [None if corners is None else corners[None]]
+        )
         count = regions_in_use(extracted, self._restored.description.region_rule or RegionRule())
         # Rounded as in a database, so that a photograph and its stored regions score alike.
-        return Regions(
-            *(extracted[0][key][:count].astype(np.float16) for key in ("features", "norm_bb"))
-        )
+        return {key: array.astype(np.float16) for key, array in extracted[0].items()}, count
 
     def _extractor(self, name: str) -> Extractor:
         if self._restored.description.extractor is None:

@@ -3,15 +3,18 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from toolz import partition_all
 
 from uniter.checkpoints.restore import check_same_tokenizer, restore_model
 from uniter.evaluation.inputs import open_images_for
 from uniter.hardware.device import Compute
+from uniter.inference.generation import MAX_NEW_TOKENS, Box, generate_texts, prompt_row
 from uniter.inference.images import ImageFinder, ImageLike
 from uniter.inference.results import Attention
 from uniter.inference.runner import Runner, Sentence, naming
@@ -109,6 +112,28 @@ class Model:
             ]
 
         return self._each(texts, images, run, needs_image=True)
+
+    def generate(
+        self,
+        texts: Texts | None = None,
+        images: Images = None,
+        boxes: Box | Sequence[Box] | None = None,
+        begin_token: int | str | None = None,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+    ) -> Any:
+        """Greedily caption an image or a box (x, y, width, height) in it, or answer a text."""
+        is_one_box = boxes is not None and len(boxes) > 0 and isinstance(boxes[0], Real)
+        inputs, is_single = _paired(texts, images, np.asarray(boxes) if is_one_box else boxes)
+        generated: list[str] = []
+        for chunk in partition_all(SENTENCES_AT_ONCE, inputs):
+            prompts = []
+            for number, (text, image, box) in enumerate(chunk, len(generated) + 1):
+                with naming(f"Input {number}"):
+                    prompts.append(prompt_row(self.runner, text, image, box, begin_token))
+            if len({tuple(row.extras) for row in prompts}) > 1:
+                raise InputError("Give a box for every image, or for none.")
+            generated += generate_texts(self.runner, prompts, max_new_tokens)
+        return generated[0] if is_single else generated
 
     def _each(
         self,

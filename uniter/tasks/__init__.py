@@ -1,12 +1,14 @@
 """The training objectives. Importing this package registers the built-in ones."""
 
-from uniter.tasks import itm, masked_regions, mlm
+from uniter.tasks import bert, generation, itm, masked_regions, mlm
 from uniter.tasks.base import Source, Task
 from uniter.tasks.registry import register_task
 
 __all__ = [
     "Source",
     "Task",
+    "bert",
+    "generation",
     "itm",
     "masked_regions",
     "mlm",

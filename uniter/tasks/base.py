@@ -1,5 +1,6 @@
 """What a task is: its examples, its loss and its metrics."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -51,13 +52,18 @@ class Task:
     masks_regions: ClassVar[bool] = False
     reads_text_db: ClassVar[bool] = True  # False where `db` names a file of the task's own
     heads: ClassVar[tuple[str, ...]] = ()  # the model's own modules that the loss goes through
-    options: ClassVar[tuple[str, ...]] = ()  # the keys that it reads in a dataset's `options`
+    head_in_bert: ClassVar[str | None] = None  # what a BERT checkpoint calls the task's own head
+    options: ClassVar[Mapping[str, tuple[type, ...]]] = {}  # of a dataset's `options`, with types
 
     def __init__(self, name: str, config: TrainingConfig) -> None:
         self.name, self.config = name, config
 
     def dataset(self, source: Source) -> RowDataset:
         raise NotImplementedError
+
+    def chosen(self, source: Source) -> dict[str, Any]:
+        """Those of the source's options that are this task's."""
+        return {name: value for name, value in source.options.items() if name in self.options}
 
     def build_head(self, config: UniterConfig) -> nn.Module | None:
         """A new head, which is trained and saved as `model.task_heads[self.name]`."""

@@ -107,11 +107,16 @@ class RunData:
                     f"The dataset {entry.name!r} has no img, which the task {task.name} needs. "
                     "Add img, or use a task without images, such as blind_mlm."
                 )
-        known = [option for task in tasks for option in task.options]
-        for option in entry.options:
+        known = {option: types for task in tasks for option, types in task.options.items()}
+        for option, value in entry.options.items():
             if option not in known:
                 fix = suggest(option, known) if known else "Remove it."
                 raise InputError(f"No task of {entry.name!r} has the option {option!r}. {fix}")
+            if not isinstance(value, known[option]):
+                wanted = known[option][0].__name__
+                raise InputError(
+                    f"The option {option} of {entry.name!r} is {value!r}. Make it a {wanted}."
+                )
         max_txt_len = self._config.max_txt_len if training else -1
         images = [Path(img) for img in entry.img] or [None] * len(entry.db)
         sources = [

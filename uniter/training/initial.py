@@ -49,10 +49,17 @@ def build_model(
     for name, task in data.tasks.items():
         if (head := task.build_head(model_config)) is not None:
             model.task_heads[name] = head.apply(model.init_weights)
+            if task.head_in_bert:
+                renamed = task.head_in_bert, f"task_heads.{name}"
+                weights = {key.replace(*renamed): value for key, value in weights.items()}
     if start is not None:
         model.load_report = load_into(model, start, weights)
     elif config.local_init:
         attend_to_neighbours(model.uniter)
+    if config.pool_unseen_tokens:
+        datasets = [pair.dataset for pair in data.train if "cls" in pair.task.heads]
+        seen = sorted({id_ for dataset in datasets for id_ in dataset.seen_tokens()})
+        model.word_head.pool_unseen(torch.tensor(seen, dtype=torch.long))
     model.uniter.encoder.recomputes = config.activation_checkpointing
     if config.compile:
         model.uniter.encoder.compile_layers(config.train_batch_size)

@@ -66,11 +66,13 @@ class Meter:
 
     def state_dict(self) -> dict[str, Any]:
         window = {name: asdict(sums) for name, sums in self.window.items()}
-        return {"window": window, "examples": self.examples, "skipped": self.skipped}
+        counters = {"examples": self.examples, "skipped": self.skipped, "grad_norm": self.grad_norm}
+        return {"window": window, **counters}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.window = {name: Sums(**sums) for name, sums in state["window"].items()}
         self.examples, self.skipped = dict(state["examples"]), state["skipped"]
+        self.grad_norm = state["grad_norm"]
 
 
 def _not_finite(what: str, update: Update, batch_number: int) -> str:

@@ -72,7 +72,8 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
     for number, row in enumerate(rows):
         if row.regions is None:
             continue
-        if id(row.regions) not in start_of or row.region_mask is not None:
+        is_own = row.region_mask is not None or "region_marked" in row.extras
+        if is_own or id(row.regions) not in start_of:
             start_of[id(row.regions)] = total
             total += len(row.regions)
             images.append(row.regions)

@@ -41,6 +41,16 @@ class RowDataset(Dataset):
         """Override this in place of `row` to prepare a whole batch at once."""
         return [self.row(index, seed) for index in indices.tolist()]
 
+    def seen_tokens(self) -> set[int]:
+        """Every id that is read or predicted. This reads the whole dataset."""
+        seen: set[int] = set()
+        for index in range(len(self)):
+            for row in self.rows(np.array([index]), 0):
+                seen.update(
+                    row.input_ids.tolist(), () if row.targets is None else row.targets.tolist()
+                )
+        return seen
+
     def describe(self, index: int) -> str:
         """Names an example in a message."""
         return f"example {index}"
@@ -83,6 +93,9 @@ class TxtTokDataset(RowDataset):
         if self._follows_ids:
             return self.txt_db[self.ids[index]]["input_ids"]
         return self.txt_db.tokens(index)
+
+    def seen_tokens(self) -> set[int]:
+        return {self.txt_db.sep} | {id_ for n in range(len(self)) for id_ in self.tokens(n)}
 
     def framed(self, tokens: Iterable[int]) -> np.ndarray:
         """`tokens` between CLS and SEP."""
@@ -192,6 +205,9 @@ class ConcatDatasetWithLens(ConcatDataset, RowDataset):
         return np.concatenate(
             [dataset.sizes(seed + part) for part, dataset in enumerate(self.datasets)]
         )
+
+    def seen_tokens(self) -> set[int]:
+        return {id_ for dataset in self.datasets for id_ in dataset.seen_tokens()}
 
     def largest_sizes(self) -> np.ndarray:
         return np.concatenate([dataset.largest_sizes() for dataset in self.datasets])

@@ -1,0 +1,128 @@
+import math
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.conftest import skip_or_fail
+from tests.support import read_json, read_lines
+from uniter.evaluation.totals import ratio_with_interval
+from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb
+
+HOSTILE = "=1+1 <script>a=1</script> {{x}} [bold] é"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if path is None:
+        skip_or_fail("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+def opened(browser, report, width):
+    page, fetched = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(report.as_uri())
+    assert [url for url in fetched if not url.startswith("data:")] == [report.as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.locator("script").count() == 0
+    return page
+
+
+def test_controls_and_gains(cli, make_config, trained, corpus, tmp_path):
+    cli("pretrain", "--config", make_config(tasks=["blind_mlm"], num_train_steps=60))
+    databases = [
+        "--txt_db",
+        corpus / "val_db",
+        "--img_db",
+        corpus / "img_db",
+        "--output_dir",
+        tmp_path / "out",
+    ]
+    assert "overstates" in cli(
+        "eval-mlm", "--checkpoint", trained, "--blind_checkpoint", tmp_path / "run", *databases
+    )
+    metrics, lines = (
+        read_json(tmp_path / "out/metrics.json"),
+        read_lines(tmp_path / "out/tokens.jsonl"),
+    )
+    assert list(metrics) == ["image", "blind", "shuffled", "control"]
+    for name in ("blind", "shuffled", "control"):
+        gain = metrics[name]["gain"]
+        saved = np.mean([line["nll"][name] - line["nll"]["image"] for line in lines]) / math.log(2)
+        assert 0 < gain["low"] < gain["bits_per_token"] < gain["high"]
+        assert gain["bits_per_token"] == pytest.approx(saved, abs=1e-4)
+    assert "trained on text alone" in cli("eval-mlm", "--checkpoint", tmp_path / "run", *databases)
+    assert read_json(tmp_path / "out/metrics.json")["blind"]["nll"] == metrics["control"]["nll"]
+
+
+def test_a_shuffled_caption_never_keeps_its_image(corpus):
+    dataset = MlmEvalDataset(TxtTokLmdb(corpus / "val_db"), DetectFeatLmdb(corpus / "img_db"))
+    assert (dataset.with_other_images(0).image_of != dataset.image_of).all()
+
+
+def test_the_interval_has_the_width_that_theory_gives():
+    bits = np.random.default_rng(0).normal(10, 5, 2500)
+    gain = ratio_with_interval(bits, np.full(2500, 10))
+    assert gain["high"] - gain["low"] == pytest.approx(2 * 1.96 * 0.5 / 50, rel=0.1)
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_the_evaluation_report(cli, browser, trained, corpus, tmp_path, width):
+    source = TxtTokLmdb(corpus / "val_db")
+    rows = [
+        f"val_0000,{HOSTILE}",
+        *(f"{source[i]['img_fname']},{source[i]['raw']}" for i in source.id2len),
+    ]
+    (tmp_path / "in.csv").write_text("\n".join(["image,caption", *rows]))
+    cli(
+        "prepare-text",
+        tmp_path / "in.csv",
+        "--tokenizer",
+        corpus / "val_db/tokenizer",
+        "--output_dir",
+        tmp_path / "txt",
+    )
+    assert HOSTILE in cli("check", "--txt_db", tmp_path / "txt", "--show", 0)
+    databases = [
+        "--txt_db",
+        tmp_path / "txt",
+        "--img_db",
+        corpus / "img_db",
+        "--image_dir",
+        corpus / "pictures",
+    ]
+    cli("eval-mlm", "--checkpoint", trained, *databases, "--output_dir", tmp_path / "out")
+
+    page = opened(browser, tmp_path / "out/report.html", width)
+    assert page.locator(".caption").first.inner_text() == HOSTILE
+    assert "overstates" in page.inner_text("body") and "shuffled" in page.inner_text(".conditions")
+    assert page.locator(".card").count() == 36 == page.locator(".photo div").count() / 3
+    token = page.locator(".card").nth(3).locator(".token").last
+    guesses = token.locator(".guesses")
+    for show in (token.focus, token.hover):
+        page.evaluate("document.activeElement.blur()")
+        assert not guesses.is_visible()
+        show()
+        box = guesses.bounding_box()
+        assert "guesses" in guesses.inner_text() and 0 <= box["x"] <= width - box["width"]
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_the_training_report(cli, browser, make_config, corpus, tmp_path, width):
+    dataset = {"name": "<script>$x$", "db": str(corpus / "val_db"), "img": str(corpus / "img_db")}
+    config = make_config(
+        train_datasets=[dataset | {"tasks": ["mlm", "mrfr"]}], val_datasets=[], num_train_steps=10
+    )
+    cli("pretrain", "--config", config)
+    headings = opened(browser, tmp_path / "run/report.html", width).locator("h3").all_inner_texts()
+    charts = {f"<script>$x$/{chart}" for chart in ("mlm: loss", "mlm: accuracy", "mrfr: loss")}
+    assert set(headings) == charts | {"Learning rate", "Throughput, in tokens/s"}

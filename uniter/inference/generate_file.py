@@ -1,0 +1,149 @@
+"""`generate` over a whole data set, scored against its references."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from toolz import partition_all
+
+from uniter.evaluation.inputs import open_text_for
+from uniter.inference.generation import generate_texts
+from uniter.inference.runner import Runner, naming
+from uniter.terminal import ProgressBar
+from uniter_data import (
+    CaptionDataset,
+    DetectFeatLmdb,
+    InputError,
+    NliDataset,
+    RegionCaptionDataset,
+    Row,
+    Seq2SeqDataset,
+)
+from uniter_data.datasets.nli import nli_label
+from uniter_data.datasets.prefix import prefix_row
+from uniter_data.datasets.text_pairs import TextPairs
+from uniter_data.storage.staging import staged_file
+
+_PROMPTS_AT_ONCE = 512
+
+
+@dataclass
+class Prompt:
+    row: Row
+    fields: dict[str, Any]  # what names it in the output
+    references: list[str]
+
+
+@dataclass
+class Prompts:
+    count: int
+    get: Callable[[int], Prompt]
+    note: str | None = None
+
+
+def caption_prompts(runner: Runner, txt_db: Path, shuffled: bool = False) -> Prompts:
+    """One for each image, with all of its captions. If `shuffled`, it is shown another image."""
+    dataset = CaptionDataset(open_text_for(runner.restored, txt_db), _img_db(runner))
+    by_image = np.argsort(dataset.image_of, kind="stable")
+    captions = np.split(by_image, np.bincount(dataset.image_of).cumsum()[:-1])
+    if shuffled and len(captions) < 2:
+        raise InputError(f"{txt_db} has a single image. Leave out --shuffled.")
+
+    def reference(index: int) -> str:
+        record = dataset.txt_db[dataset.caption_id(index)]
+        return record.get("raw") or runner.vocabulary.encoder.backend.decode(record["input_ids"])
+
+    def get(image: int) -> Prompt:
+        shown = int(dataset.other_images(captions[image][:1], 0)[0]) if shuffled else image
+        row = prefix_row((), [runner.vocabulary.cls], dataset.image(shown))
+        return Prompt(
+            row, {"image": dataset.image_keys[image]}, list(map(reference, captions[image]))
+        )
+
+    return Prompts(len(captions), get)
+
+
+def region_prompts(runner: Runner, path: Path, options: Mapping[str, Any]) -> Prompts:
+    dataset = RegionCaptionDataset(path, _img_db(runner), runner.vocabulary, **options)
+
+    def get(index: int) -> Prompt:
+        regions = dataset.regions(index)
+        box = regions.boxes[-1, :4].astype(float).round(3).tolist()
+        row = prefix_row((), [dataset.begin], regions, marked=True)
+        return Prompt(row, {"image": dataset.keys[index], "box": box}, [dataset.texts[index]])
+
+    return Prompts(len(dataset), get, dataset.note)
+
+
+def text_prompts(runner: Runner, task: str, path: Path, options: Mapping[str, Any]) -> Prompts:
+    dataset: TextPairs = (NliDataset if task == "nli" else Seq2SeqDataset)(
+        path, runner.vocabulary, **options
+    )
+
+    def get(index: int) -> Prompt:
+        row = prefix_row(dataset.sources[index], [dataset.begin])
+        with naming(f"The {dataset.describe(index)}"):
+            runner.check(row)
+        return Prompt(
+            row, {"source": dataset.source_texts[index]}, [dataset.target_texts[index].strip()]
+        )
+
+    return Prompts(len(dataset), get, dataset.note)
+
+
+def generate_all(
+    runner: Runner, prompts: Prompts, output: Path | None, max_new_tokens: int
+) -> list[tuple[str, list[str]]]:
+    """Each generated text with its references, also written to `output` if there is one."""
+    results = []
+    with ExitStack() as stack:
+        bar = stack.enter_context(ProgressBar("generating", prompts.count))
+        path = stack.enter_context(staged_file(output)) if output else None
+        file = stack.enter_context(path.open("w", encoding="utf-8")) if path else None
+        for chunk in partition_all(_PROMPTS_AT_ONCE, map(prompts.get, range(prompts.count))):
+            for prompt, text in zip(
+                chunk, generate_texts(runner, [p.row for p in chunk], max_new_tokens)
+            ):
+                results.append((text, prompt.references))
+                if file is not None:
+                    line = prompt.fields | {"generated": text, "references": prompt.references}
+                    file.write(json.dumps(line, ensure_ascii=False) + "\n")
+            bar.advance(len(chunk))
+    return results
+
+
+def text_metrics(results: Iterable[tuple[str, list[str]]]) -> dict[str, float]:
+    """sacrebleu's corpus BLEU at its defaults, and the share of exact matches, spaces aside."""
+    from sacrebleu import BLEU
+
+    texts, references = zip(*results)
+    streams = [
+        [own[n] if n < len(own) else None for own in references]
+        for n in range(max(map(len, references)))
+    ]
+    exact = [
+        text.replace(" ", "") in ("".join(r.split()) for r in own)
+        for text, own in zip(texts, references)
+    ]
+    bleu = BLEU(force=True).corpus_score(texts, streams)  # type: ignore[arg-type]
+    return {"bleu": bleu.score, "exact_match": float(np.mean(exact))}
+
+
+def nli_metrics(results: Iterable[tuple[str, list[str]]]) -> dict[str, float]:
+    found, true = np.array([(nli_label(text), nli_label(own[0])) for text, own in results]).T
+    return {
+        "accuracy": float((found == true).mean()),
+        "valid_labels": float((found >= 0).mean()),
+        "majority_class": max(Counter(true.tolist()).values()) / len(true),
+    }
+
+
+def _img_db(runner: Runner) -> DetectFeatLmdb:
+    if runner.images.img_db is None:
+        raise InputError("This task needs --img_db, and a model that was trained with images.")
+    return runner.images.img_db
