@@ -60,7 +60,7 @@ def databases(setting: Setting, images: int = 2000) -> tuple[Path, Path]:
     return txt_db, img_db
 
 
-def mlm_config(txt_db: Path, img_db: Path, size: str, **overrides: Any) -> TrainingConfig:
+def mlm_config(txt_db: Path, img_db: Path, size: str, /, **overrides: Any) -> TrainingConfig:
     dataset = {"db": [str(txt_db)], "img": [str(img_db)], "tasks": ["mlm"]}
     values = {"output_dir": "unused", "model_config": size, "train_datasets": [dataset]}
     return parse_config(values | overrides)

@@ -44,7 +44,8 @@ class WordHead(nn.Module):
 
     def loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """hidden: (N, H). targets: (N,). Returns the loss (N,) and top-1 hits (N,)."""
-        weight, bias = self.decoder["weight"], self.bias
+        weight: Tensor = self.decoder["weight"]
+        bias: Tensor = self.bias
         if self.seen is not None and self.training:
             weight, bias = _pooled(weight, self.seen), _pooled(bias, self.seen)
             bias[-1] += math.log(len(self.bias) - len(self.seen))

@@ -55,7 +55,7 @@ class ModelLimits:
                 f"({txt_db.vocabulary.name}), but the model's is {self.vocab_size:,}. "
                 "Tokenize the captions with the model's tokenizer, or use a model that fits."
             )
-        longest = txt_db.caption_lens.argmax()
+        longest = int(txt_db.caption_lens.argmax())
         for index in [longest, *evenly_spaced(len(txt_db), most).tolist()]:
             ids = np.array([0, *txt_db.tokens(index), 0])
             if problem := self._problem(ids, len(ids), None):

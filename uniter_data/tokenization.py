@@ -51,7 +51,7 @@ class PlainTextEncoder:
             raise InputError(
                 f"The tokenizer {tokenizer.name_or_path} has no tokenizer.json. Choose another."
             )
-        self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True

@@ -91,6 +91,10 @@ def test_every_way_of_saving_gives_the_same_rows(read, name, mark, newline):
         ('a.jpg#0\t" Fish " and " chips "\na.jpg#1\tx, y\n', ['" Fish " and " chips "', "x, y"]),
         ("a.jpg,A dog\nb.jpg,A cat, asleep\n", ["A dog", "A cat, asleep"]),
         ("a.jpg#0 A dog, wet\nb.jpg#0 A cat\n", ["A dog, wet", "A cat"]),
+        ("A dog\ta.jpg#0\nCat\ta.jpg#1\n", ["A dog", "Cat"]),
+        ("a.jpg|0|A dog|x\nb.jpg|1|A cat|y\n", ["A dog", "A cat"]),
+        ("```csv\nimage,caption\na,x\n```\n", ["x"]),
+        ('// made by hand\n{"image": "a", "caption": "x"}\n', ["x"]),
         ('{"image": 7, "caption": 1.0}', ["1.0"]),
         ('{"image": "a", "captions": ["x", "y"]}\n', ["x", "y"]),
     ],
@@ -109,6 +113,13 @@ def test_hand_typed_text_is_kept(read, text, expected):
 def test_whatever_csv_writes_is_read_back(read, texts, delimiter, quoting):
     rows = [(f"{number}.jpg", text) for number, text in enumerate(texts)]
     assert read(written(rows, delimiter=delimiter, quoting=quoting)) == rows
+
+
+@pytest.mark.parametrize("row", ["{text}\thttp://x.org/{n}.jpg", "https://x.org/{n}.jpg\t{text}"])
+def test_urls_mean_images_named_by_row_number(read, row):
+    lines = [row.format(text=text, n=n + 5) for n, text in enumerate(["a dog", "", "a cat"])]
+    expected = [("0", "a dog"), "line 3: it has no caption", ("2", "a cat")]
+    assert read("\n".join(["A title", *lines])) == expected
 
 
 def test_broken_rows_are_named_by_line_and_the_rest_goes_on(read):

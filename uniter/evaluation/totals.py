@@ -34,7 +34,7 @@ class Totals:
 
     def metrics(self) -> dict[str, dict[str, Any]]:
         tokens = int(self._tokens.sum())
-        metrics = {}
+        metrics: dict[str, dict[str, Any]] = {}
         for number, name in enumerate(self._names):
             nll = float(self._nll[number].sum()) / tokens
             metrics[name] = {

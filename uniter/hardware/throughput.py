@@ -42,7 +42,7 @@ def peak_flops(compute: Compute) -> float:
 
 
 def token_count(batch: Batch) -> int:
-    return len(batch.get("token_source", batch["token_ids"]))
+    return len(batch["token_source" if "token_source" in batch else "token_ids"])
 
 
 def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bool) -> float:

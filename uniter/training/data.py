@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -118,10 +119,10 @@ class RunData:
                     f"The option {option} of {entry.name!r} is {value!r}. Make it a {wanted}."
                 )
         max_txt_len = self._config.max_txt_len if training else -1
-        images = [Path(img) for img in entry.img] or [None] * len(entry.db)
+        images = map(Path, entry.img)
         sources = [
             Source(Path(db), img, training, max_txt_len, self._images, entry.options)
-            for db, img in zip(entry.db, images)
+            for db, img in zip_longest(entry.db, images)
         ]
         if any(task.reads_text_db for task in tasks):
             self.txt_dbs += [source.txt_db for source in sources]

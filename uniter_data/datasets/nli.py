@@ -1,6 +1,7 @@
 """Natural language inference as prompts whose continuation is the label."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,15 +67,16 @@ class NliDataset(TextPairs):
     def _pairs(self, table: Table) -> Iterator[tuple[str, str, str]]:
         for row in table.strict_rows():
             label = filled(row, "label")
+            spelling = unicodedata.normalize("NFKC", label).lower().rstrip(".")
             if label in _UNLABELLED:
                 self.unlabelled += 1
                 continue
-            if label.lower() not in _SPELLINGS:
+            if spelling not in _SPELLINGS:
                 raise InputError(
                     f"{row.where}: the label {label!r} is unknown. "
                     f"Use {', '.join(NLI_LABELS)}, or 0, 1, 2."
                 )
-            self.labels.append(_SPELLINGS[label.lower()])
+            self.labels.append(_SPELLINGS[spelling])
             prompt = nli_prompt(filled(row, "premise"), filled(row, "hypothesis"))
             yield row.where, prompt, f" {NLI_LABELS[self.labels[-1]]}"
 

@@ -11,6 +11,7 @@ from uniter_data.errors import InputError
 
 MAX_LINE_CHARACTERS = 1_000_000
 HEAD_LINES = 50
+_FENCE = re.compile(r"```\w*\s*")  # left around a table that was copied from a page
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -69,7 +70,8 @@ class TextFile:
                         f"{self.path}, line {number} is not {self.encoding} text. Save it as UTF-8 "
                         "text, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
                     )
-                yield number, line.removesuffix("\n").removeprefix("\ufeff")
+                line = line.removesuffix("\n").removeprefix("\ufeff")
+                yield number, "" if line.startswith("```") and _FENCE.fullmatch(line) else line
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ class Table:
     def _objects(self) -> Iterator[tuple[str, Any]]:
         if self._kind == "lines":
             for number, line in self.file.lines():
-                if line.strip():
+                if line.strip() and not line.startswith(("#", "//")):
                     yield f"{self.file}, line {number}", _parse(line)
             return
         with json_stream(self.file.path) as stream:

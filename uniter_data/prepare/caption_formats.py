@@ -1,10 +1,11 @@
 """The caption files that `prepare-text` reads, and telling them apart by content."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 
@@ -32,7 +33,7 @@ CAPTION_COLUMN = Column(
     is_text=True,
 )
 _SPLIT_COLUMN = Column("split", ("split",), required=False)
-_FLICKR_NAME = re.compile(rf"\S+#\d+|.+{IMAGE_SUFFIX}(#\d+)?", re.I)
+_IMAGE_NAME = re.compile(rf"\S+#\d+|.+{IMAGE_SUFFIX}(#\d+)?", re.I)
 _URL = re.compile(r"https?://\S+", re.I)
 
 
@@ -165,42 +166,71 @@ def _table(table: Table) -> Captions:
             yield caption(row.where, row.values["image"], text, row.values.get("split"))
 
 
+class _Columns(NamedTuple):
+    """The layout of a file without a header."""
+
+    format: str  # cc, where a URL stands for the image, or flickr
+    delimiter: str
+    width: int
+    image: int
+    text: int
+
+    def fitted(self, fields: list[str]) -> list[str]:
+        return fit_to_width(fields, self.width, self.delimiter, self.text == self.width - 1)
+
+
+def _columns_of(line: str, delimiter: str) -> _Columns | None:
+    """Where one field is an image's name or a URL, and one other is clearly the caption."""
+    fields = splitter(delimiter).split(line)
+    if (
+        _IMAGE_NAME.fullmatch(fields[0].strip())
+        and len(pair := fit_to_width(fields, 2, delimiter, True)) == 2
+    ):
+        fields = pair
+    elif delimiter == " ":
+        return None
+    fields = [field.strip() for field in fields]
+    if delimiter == " " and re.search(r"[,;|\t]", fields[0]):
+        return None
+    images = [
+        n for n, field in enumerate(fields) if _URL.match(field) or _IMAGE_NAME.fullmatch(field)
+    ]
+    texts = [
+        n for n, field in enumerate(fields) if n not in images and any(map(str.isalpha, field))
+    ]
+    texts = [n for n in texts if " " in fields[n]] or texts
+    if len(images) != 1 or len(texts) != 1:
+        return None
+    format = "cc" if _URL.match(fields[images[0]]) else "flickr"
+    return _Columns(format, delimiter, len(fields), images[0], texts[0])
+
+
 def _headerless(
     file: TextFile, head: Sequence[str], delimiters: Sequence[str], formats: Sequence[str]
 ) -> CaptionFile | None:
-    """Two columns: an image's name and a caption, or a caption and a URL."""
-
-    def fits(format: str, delimiter: str, line: str) -> bool:
-        fields = fit_to_width(splitter(delimiter).split(line), 2, delimiter, format == "flickr")
-        if len(fields) != 2:
-            return False
-        if format == "cc":
-            return _URL.match(fields[1]) is not None
-        # Spaces would also split a table of more columns into a name and "the rest".
-        is_named = _FLICKR_NAME.fullmatch(fields[0]) is not None and not _URL.match(fields[1])
-        return is_named and (delimiter != " " or not re.search(r"[,;|\t]", fields[0]))
-
-    options = [(format, delimiter) for format in formats for delimiter in delimiters]
-    matches = {option: [line for line in head if fits(*option, line)] for option in options}
-    format, delimiter = max(options, key=lambda option: len(matches[option]))
-    fitting = matches[format, delimiter]
-    if not fitting or 2 * len(fitting) < len(head) - head.index(fitting[0]):
+    found = [(line, _columns_of(line, delimiter)) for delimiter in delimiters for line in head]
+    votes = Counter(columns for _, columns in found if columns and columns.format in formats)
+    if not votes:
+        return None
+    ((columns, count),) = votes.most_common(1)
+    # Lines before the first that names an image are a title.
+    names_image = _URL if columns.format == "cc" else _IMAGE_NAME
+    first = next(line for line in head if names_image.search(line))
+    if 2 * count < len(head) - head.index(first):
         return None
 
     def read() -> Captions:
-        lines = dropwhile(lambda numbered: numbered[1] != fitting[0], file.lines())
-        records = splitter(delimiter).records(lines)
+        lines = dropwhile(lambda numbered: numbered[1] != first, file.lines())
+        records = splitter(columns.delimiter).records(lines)
         rows = ((number, fields) for number, fields in records if "".join(fields).strip())
         for row, (number, fields) in enumerate(rows):
-            where = f"{file}, line {number}"
-            fields = fit_to_width(fields, 2, delimiter, format == "flickr")
-            if len(fields) != 2:
-                yield Broken(where, f"it has {len(fields)} fields, not 2")
-            elif format == "cc":
-                yield caption(where, row, fields[0])
+            where, fields = f"{file}, line {number}", columns.fitted(fields)
+            if len(fields) != columns.width:
+                yield Broken(where, f"it has {len(fields)} fields, not {columns.width}")
             else:
-                yield caption(where, re.sub(r"#\d+$", "", fields[0]), fields[1])
+                image = re.sub(r"#\d+$", "", fields[columns.image])
+                yield caption(where, row if columns.format == "cc" else image, fields[columns.text])
 
-    if format == "cc":
+    if columns.format == "cc":
         return CaptionFile("Conceptual Captions, with images named by row number from 0", read)
-    return CaptionFile("a Flickr token file: an image's name, then its caption", read)
+    return CaptionFile("a Flickr token file: image names and captions, with no header", read)

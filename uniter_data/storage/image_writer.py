@@ -105,7 +105,7 @@ class DetectFeatLmdbWriter:
             given["conf"] = given["conf"].reshape(-1, 1)
         if problem := shape_problem(given):
             raise InputError(f"Image {key!r}: {problem}. Correct it, or leave it out.")
-        widths = {
+        widths: dict[str, int] = {
             name: given[name].shape[1] for name in ("features", "soft_labels") if name in given
         }
         self._widths = self._widths or widths
