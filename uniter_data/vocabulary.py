@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-import shutil
+import tempfile
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,7 +34,8 @@ class Vocabulary:
     v_range: tuple[int, int]  # half-open; random replacements come from here
     size: int
     recorded_hash: str | None = None
-    folder: Path | None = field(default=None, compare=False)  # holds the tokenizer's files
+    # The tokenizer's files, held in memory as their folder may be pruned, or on another host.
+    files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     _pieces: dict[int, str] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
@@ -60,7 +61,11 @@ class Vocabulary:
             v_range=(low, high),
             size=meta.get("vocab_size") or max(high, max(*specials, pad) + 1),
             recorded_hash=meta.get("vocab_hash"),
-            folder=folder.resolve() if (folder / "tokenizer.json").exists() else None,
+            files={
+                name: (folder / name).read_bytes()
+                for name in _TOKENIZER_FILES
+                if (folder / name).exists()
+            },
         )
 
     @classmethod
@@ -104,9 +109,11 @@ class Vocabulary:
     @cached_property
     def tokenizer(self) -> Any | None:
         """The Hugging Face tokenizer, or None where it cannot be had."""
-        if self.folder is not None:
-            return load_tokenizer(str(self.folder))
-        return find_tokenizer(self.name) if self.name else None
+        if not self.files:
+            return find_tokenizer(self.name) if self.name else None
+        with tempfile.TemporaryDirectory(prefix="stored-tokenizer-") as folder:
+            self.save_tokenizer(Path(folder))
+            return load_tokenizer(folder)
 
     @cached_property
     def encoder(self) -> PlainTextEncoder:
@@ -148,10 +155,10 @@ class Vocabulary:
         return spans
 
     def save_tokenizer(self, folder: Path) -> None:
-        if self.folder is not None:
+        if self.files:
             folder.mkdir(exist_ok=True)
-            for name in _TOKENIZER_FILES:
-                shutil.copyfile(self.folder / name, folder / name)
+            for name, content in self.files.items():
+                (folder / name).write_bytes(content)
         elif self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
 

@@ -126,3 +126,11 @@ def test_a_users_subclass_works_as_in_uniter(dbs):
     assert (len(items), ids) == (2, dbs[0]["49"]["input_ids"])
     assert (features.shape, boxes.shape) == ((count, 2048), (count, 7))
     assert torch.equal(boxes[:, 6], boxes[:, 4] * boxes[:, 5])
+
+
+def test_a_batch_of_empty_captions_has_no_loss(tmp_path):
+    dataset = BlindMlmDataset(TxtTokLmdb(write_captions(tmp_path / "txt", [([], "a")])))
+    model = UniterForPretraining(UniterConfig(99, 16, 2, 2, 16), 8)
+    loss = model(pack_rows(dataset.rows(np.array([0]), 0)), "mlm").sum()
+    loss.backward()
+    assert loss == 0 and not model.word_head.bias.grad.any()

@@ -13,7 +13,7 @@ from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb
 HOSTILE = "=1+1 <script>a=1</script> {{x}} [bold] é"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def browser():
     path = (
         shutil.which("chromium")

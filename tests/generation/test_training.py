@@ -184,3 +184,22 @@ def test_the_batches_fine_tune_distilgpt2(tmp_path):
     pairs = write_reversals(tmp_path / "pairs.csv", [("red", "blue"), ("pink", "green", "red")])
     for losses in finetune(pairs, write_nli(tmp_path / "nli.tsv"), steps=4).values():
         assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_tokenizer_outlives_the_checkpoint_that_it_came_from(
+    cli, make_config, trained, tmp_path
+):
+    datasets = [{"db": str(write_shards(tmp_path / "shards")), "tasks": "bert"}]
+    options = {
+        "checkpoint": str(trained),
+        "val_datasets": [],
+        "save_steps": 1,
+        "keep_checkpoints": 1,
+    }
+    for steps in (1, 4):
+        cli(
+            "pretrain",
+            "--config",
+            make_config(train_datasets=datasets, num_train_steps=steps, **options),
+        )
+    assert uniter.load(tmp_path / "run").score("red").tokens == ["red"]

@@ -1,6 +1,6 @@
 """`eval-mlm`: score every token under each condition, and write the results."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from uniter.engines.base import Engine
@@ -29,7 +29,8 @@ def evaluate_mlm(job: MlmJob, engine: Engine | None = None) -> dict[str, dict[st
                 results = stack.enter_context(MlmResults(job, conditions, notes))
         workers = worker_count(job.n_workers, engine, compute)
         with ProgressBar("evaluating", len(conditions[0].dataset), show=engine.is_main) as bar:
-            for chunk in score_chunks(conditions, job.batch_size, engine, compute, workers):
+            chunks = score_chunks(conditions, job.batch_size, engine, compute, workers)
+            for chunk in stack.enter_context(closing(chunks)):
                 engine.on_main(lambda: results.add(chunk))  # noqa: B023
                 bar.advance(len(chunk.lens))
         metrics = engine.on_main(lambda: results.finish())

@@ -1,6 +1,6 @@
 """Scoring every token of a database, a bounded number of captions at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, tee
 
@@ -65,7 +65,7 @@ def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def score_chunks(
     conditions: Sequence[Condition], budget: int, engine: Engine, compute: Compute, workers: int
-) -> Iterator[Chunk]:
+) -> Generator[Chunk, None, None]:
     """Ranks share out each chunk's batches, and all of them get the whole chunk."""
     all_lens = conditions[0].dataset.txt_db.caption_lens
     plans, ahead = tee(_plan(conditions, budget, engine))

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,13 +107,22 @@ def _unchanged(batch: Any) -> Any:
 
 def _follow_parent(_: int) -> None:
     """Outlive a signal to the whole job, so that the parent can save, but never the parent."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
 
-    def exit_with_parent() -> None:
-        if parent is not None:
-            parent.join()
-            os._exit(0)
+    def exit_after(wait: Callable[[], None]) -> None:
+        wait()
+        os._exit(0)
 
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    def signal_from_parent() -> None:  # which an exiting Python sends, and then waits for us
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+            pass
+
+    waits: list[Callable[[], None]] = [parent.join]
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        waits.append(signal_from_parent)
+    for wait in waits:
+        threading.Thread(target=exit_after, args=(wait,), daemon=True).start()

@@ -93,6 +93,6 @@ def _join_features(features: list[np.ndarray], total: int) -> torch.Tensor:
     # Writing straight into shared memory saves the worker a second copy of the largest tensor.
     like = torch.from_numpy(features[0][:0].copy())
     storage = torch.UntypedStorage._new_shared(total * like.shape[1] * like.element_size())
-    joined = like.set_(storage).view(total, like.shape[1])
+    joined = like.set_(storage).view(total, -1)
     np.concatenate(features, out=joined.numpy())
     return joined
