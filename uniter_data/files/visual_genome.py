@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from uniter_data.errors import InputError
+from uniter_data.files.captions import caption, json_objects, objects_in, vg_image_id
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.files.tables import as_text
-from uniter_data.prepare.caption_formats import caption, json_objects, objects_in, vg_image_id
 
 _OVERSHOOT = 0.02  # boxes that were drawn by hand often cross the edge by a few pixels
 

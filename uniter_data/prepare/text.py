@@ -9,8 +9,8 @@ from pathlib import Path
 from toolz import partition_all
 
 from uniter_data.errors import InputError
+from uniter_data.files.captions import Caption, CaptionFile
 from uniter_data.files.lines import Broken, TextFile
-from uniter_data.prepare.caption_formats import Caption, CaptionFile
 from uniter_data.prepare.image_keys import ImageKeys, KeyMatcher, path_of
 from uniter_data.prepare.skipping import Skipper
 from uniter_data.storage.image_db import DetectFeatLmdb
