@@ -20,7 +20,7 @@ BUDGET = 10240
 
 def run(setting: Setting) -> list[str]:
     compute, config = choose_compute(Engine()), read_model_config("small")
-    txt_path, img_path = databases(setting, images=400 if setting.is_gpu else 40)
+    txt_path, img_path = databases(setting, images=400 if setting.is_gpu else 20)
     dataset = MlmEvalDataset(TxtTokLmdb(txt_path, -1), DetectFeatLmdb(img_path))
     model = UniterForPretraining(config, FEATURE_WIDTH).to(compute.device).eval()
     peer = Peer(config, FEATURE_WIDTH).to(compute.device).eval()

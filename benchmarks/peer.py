@@ -37,17 +37,21 @@ class Peer(nn.Module):
         joined = self.dropout(torch.cat([text, regions], dim=1).gather(1, index))
         return self.encoder(joined, attention_mask=batch["attn_masks"][:, None, None].bool())[0]
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(N, H) → (N, V): our head, computed as transformers computes BERT's."""
+        return F.linear(self.head.transform(hidden), self.head.decoder["weight"], self.head.bias)
+
     def forward(self, batch: Batch) -> Tensor:
         """The mean MLM loss, with the vocabulary projected at masked positions only."""
         labels = batch["txt_labels"]
         masked = self.hidden(batch)[:, : labels.size(1)][labels != -1]
-        return F.cross_entropy(self.head(masked), labels[labels != -1])
+        return F.cross_entropy(self.logits(masked), labels[labels != -1])
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each token's nll (N,) and top five ids (N, 5), for an `mlm_eval_collate` batch."""
         captions, positions = (batch["txt_labels"] != -1).nonzero(as_tuple=True)
-        logits = self.head(
+        logits = self.logits(
             self.hidden(batch)[batch["gather_tgt"][captions, positions], positions + 1]
         )
         nll = F.cross_entropy(logits, batch["txt_labels"][captions, positions], reduction="none")

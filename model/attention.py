@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from uniter_model.config import UniterConfig
 from uniter_model.dropout import draws_own_bits, dropout
 from uniter_model.layout import Grid, Layout
+from uniter_model.linear import linear
 
 
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
@@ -64,6 +65,6 @@ class SelfAttention(nn.Module):
         """(T, H) → one (B, heads, S, d) for each projection."""
         weight = torch.cat([projection.weight for projection in projections])
         bias = torch.cat([projection.bias for projection in projections])
-        fused = grid.pad(F.linear(hidden, weight, bias))
+        fused = grid.pad(linear(hidden, weight, bias))
         parts = fused.unflatten(2, (len(projections), self.heads, -1)).unbind(2)
         return [part.transpose(1, 2) for part in parts]

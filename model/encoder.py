@@ -1,10 +1,9 @@
 """The post-norm transformer layers. Attribute names are those of UNITER's checkpoints."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -13,6 +12,7 @@ from uniter_model.config import UniterConfig
 from uniter_model.dropout import dropout
 from uniter_model.embeddings import layer_norm
 from uniter_model.layout import Layout
+from uniter_model.linear import linear
 from uniter_model.static_shapes import pad_to_static
 
 _MOST_SHAPES = 256
@@ -27,7 +27,8 @@ class ResidualOutput(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         """x: (N, input_width). residual: (N, H)."""
-        return self.LayerNorm(dropout(self.dense(x), self.dropout_prob * self.training, residual))
+        x = linear(x, self.dense.weight, self.dense.bias)
+        return self.LayerNorm(dropout(x, self.dropout_prob * self.training, residual))
 
 
 class Layer(nn.Module):
@@ -46,7 +47,8 @@ class Layer(nn.Module):
         computed = hidden if layout.selected is None else hidden.index_select(0, layout.selected)
         context = self.attention["self"](hidden, computed, layout, cache)
         attended = self.attention["output"](context, computed)
-        return self.output(F.gelu(self.intermediate["dense"](attended)), attended)
+        widen = cast(nn.Linear, self.intermediate["dense"])
+        return self.output(linear(attended, widen.weight, widen.bias, gelu=True), attended)
 
 
 class Encoder(nn.Module):

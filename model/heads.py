@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter_model.embeddings import layer_norm
+from uniter_model.linear import linear
 from uniter_model.vocabulary_loss import vocabulary_loss
 
 
@@ -40,7 +41,7 @@ class WordHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """(..., H) → logits (..., V)."""
-        return F.linear(self.transform(hidden), self.decoder["weight"], self.bias)
+        return linear(self.transform(hidden), self.decoder["weight"], self.bias)
 
     def loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """hidden: (N, H). targets: (N,). Returns the loss (N,) and top-1 hits (N,)."""

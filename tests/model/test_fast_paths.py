@@ -12,6 +12,7 @@ from uniter_model.attention import attend, attention_weights
 from uniter_model.dropout import dropout
 from uniter_model.heads import WordHead
 from uniter_model.layout import Grid
+from uniter_model.linear import linear
 from uniter_model.vocabulary_loss import vocabulary_loss
 
 
@@ -81,3 +82,14 @@ def test_pooling_unseen_tokens_is_exact_while_they_are_alike():
         results.append((loss, torch.autograd.grad(loss.sum(), list(head.parameters()))))
         head.pool_unseen(seen)
     assert_near(*results)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_our_linear_equals_torchs(gelu):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((9, 6), (5, 6), (5,))]
+    expected = F.gelu(F.linear(*inputs)) if gelu else F.linear(*inputs)
+    gradients = [torch.autograd.grad(y.sum(), inputs) for y in (linear(*inputs, gelu), expected)]
+    assert_near(*gradients, 1e-5)
+    with torch.no_grad():
+        assert_near(linear(*inputs, gelu), expected, 1e-5)

@@ -20,7 +20,7 @@ from uniter_model import UniterForPretraining
 
 GUESSES = 5
 CHUNK_CAPTIONS = 2048
-_CPU_LOGIT_ROWS = 128  # few enough for the logits to stay in the processor's cache
+_CPU_LOGIT_ROWS = 512
 _GROUP = 64
 
 
@@ -43,7 +43,8 @@ def score_batch(model: UniterForPretraining, batch: Batch) -> tuple[Tensor, Tens
     rows = 8192 if hidden.is_cuda else _CPU_LOGIT_ROWS
     parts = []
     for states, targets in zip(hidden.split(rows), batch["targets"].split(rows)):
-        log_probs = model.word_head(states).float().log_softmax(1)
+        logits = model.word_head(states).float()
+        log_probs = torch.log_softmax(logits, 1, out=logits)
         top, ids = _top_k(log_probs, min(GUESSES, log_probs.size(1)))
         parts.append((-log_probs.gather(1, targets[:, None])[:, 0], ids, top.exp()))
     nll, ids, probabilities = map(torch.cat, zip(*parts))

@@ -27,14 +27,15 @@ class Row:
 
 def box_features(boxes: np.ndarray) -> np.ndarray:
     """(R, 6) → float32 (R, 7), with the area last."""
-    boxes = boxes.astype(np.float32)
-    return np.concatenate([boxes, boxes[:, 4:5] * boxes[:, 5:6]], axis=1)
+    # torch converts float16 many times faster than numpy.
+    floats = torch.tensor(boxes).float().numpy()
+    return np.concatenate([floats, floats[:, 4:5] * floats[:, 5:6]], axis=1)
 
 
 def pack_rows(rows: Sequence[Row]) -> Batch:
     """Lay `rows` end to end. docs/python.md lists the keys of the result."""
     txt_lens = np.array([len(row.input_ids) for row in rows])
-    num_bbs = np.array([len(row.regions or ()) for row in rows])
+    num_bbs = np.array([0 if row.regions is None else len(row.regions.boxes) for row in rows])
     row_lens = txt_lens + num_bbs
     batch: Batch = {
         "token_ids": np.concatenate([row.input_ids for row in rows], dtype=np.int64),
@@ -67,7 +68,7 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
     images: list[Regions] = []
     masks: list[np.ndarray] = []
     start_of: dict[int, int] = {}
-    img_starts = np.zeros(len(rows), np.int64)
+    img_starts = [0] * len(rows)
     total = 0
     for number, row in enumerate(rows):
         if row.regions is None:
@@ -75,7 +76,7 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
         is_own = row.region_mask is not None or "region_marked" in row.extras
         if is_own or id(row.regions) not in start_of:
             start_of[id(row.regions)] = total
-            total += len(row.regions)
+            total += len(row.regions.boxes)
             images.append(row.regions)
             if row.region_mask is not None:
                 masks.append(row.region_mask)
@@ -84,7 +85,7 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
     batch["region_boxes"] = box_features(np.concatenate([image.boxes for image in images]))
     if masks:
         batch["region_mask"] = np.concatenate(masks)
-    return img_starts
+    return np.array(img_starts)
 
 
 def _join_features(features: list[np.ndarray], total: int) -> torch.Tensor:

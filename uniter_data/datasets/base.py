@@ -134,12 +134,14 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
 
     def image(self, number: int, soft_labels: bool = False) -> Regions:
         """The regions of `image_keys[number]`."""
-        return self.img_db.regions(self.image_keys[number], self.region_counts[number], soft_labels)
+        return self.img_db.regions(
+            self.image_keys[number], self.region_counts.item(number), soft_labels
+        )
 
     def regions(self, index: int, soft_labels: bool = False) -> Regions:
         if self._follows_ids:
             return self.img_db.regions(self.txt_db[self.ids[index]]["img_fname"], None, soft_labels)
-        return self.image(self.image_of[index], soft_labels)
+        return self.image(self.image_of.item(index), soft_labels)
 
     def other_images(self, indices: np.ndarray, seed: int) -> np.ndarray:
         """For each caption, the number of a random image that is not its own."""

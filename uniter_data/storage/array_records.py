@@ -43,15 +43,19 @@ def encode_msgpack(arrays: Mapping[str, np.ndarray]) -> bytes:
     )
 
 
-def decode_msgpack(record: memoryview) -> Arrays:
-    """Read-only arrays. They are views on `record`, so those that go unused cost nothing."""
+def decode_msgpack(record: memoryview, names: Collection[str] | None = None) -> Arrays:
+    """Read-only views on `record`. Given `names`, other arrays may be left out."""
     arrays = {}
-    offset = 1
+    offset, seen = 1, 0
     while match := _ARRAY_HEADER.match(record, offset):
         name, dtype, shape, size = _parse_header(match.group())
-        arrays[name] = np.ndarray(shape, dtype, record, match.end())
-        offset = match.end() + size
-    if offset == len(record) and record[0] == 0x80 + len(arrays):
+        offset, seen = match.end(), seen + 1
+        if names is None or name in names:
+            arrays[name] = np.ndarray(shape, dtype, record, offset)
+            if names is not None and len(arrays) == len(names):
+                return arrays
+        offset += size
+    if offset == len(record) and record[0] == 0x80 + seen:
         return arrays
     return _decode_any_field_order(record)
 

@@ -104,10 +104,10 @@ class DetectFeatLmdb:
                 f"{self.img_dir}: image {key!r} has no soft_labels. Drop the tasks mrc and mrckl, "
                 "or use features from a detector."
             )
+        if count < len(arrays["features"]):
+            arrays = {name: array[:count] for name, array in arrays.items()}
         return Regions(
-            arrays["features"][:count],
-            arrays["norm_bb"][:count],
-            arrays["soft_labels"][:count] if soft_labels else None,
+            arrays["features"], arrays["norm_bb"], arrays["soft_labels"] if soft_labels else None
         )
 
     def arrays(self, key: str, needed: Collection[str] | None = None) -> Arrays:
@@ -117,7 +117,9 @@ class DetectFeatLmdb:
             raise MissingRecordError(f"{self.img_dir} has no image {key!r}. Check the key.")
         try:
             arrays = (
-                decode_npz(io.BytesIO(record), needed) if self.compress else decode_msgpack(record)
+                decode_npz(io.BytesIO(record), needed)
+                if self.compress
+                else decode_msgpack(record, needed)
             )
             features, boxes = arrays["features"], arrays["norm_bb"]
             if features.ndim != 2 or boxes.shape != (len(features), 6) or not len(features):

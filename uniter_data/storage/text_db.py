@@ -93,7 +93,7 @@ class TxtTokLmdb:
         """The ids of caption number `index`, which must have the length that was listed."""
         id_ = self.caption_ids[index]
         tokens = self[id_]["input_ids"]
-        if len(tokens) != self.caption_lens[index]:
+        if len(tokens) != self.caption_lens.item(index):
             raise InputError(
                 f"{self.db_dir}: caption {id_!r} has {len(tokens)} tokens, but id2len.json says "
                 f"{self.caption_lens[index]}. That file is stale: rebuild the database."
