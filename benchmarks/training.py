@@ -45,7 +45,7 @@ class Ours:
 
 
 def small(setting: Setting) -> list[str]:
-    return _compare(setting, "small", budget=10240, updates=2)
+    return _compare(setting, "small", budget=10240, updates=1)
 
 
 def base(setting: Setting) -> list[str]:

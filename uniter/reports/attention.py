@@ -29,8 +29,10 @@ def attention_picture(
         panel.set(aspect=aspect, visible=True)
         panel.set_title(f"{word} ({of_word.sum():.0%})", fontsize=11, parse_math=False)
         for (x1, y1, x2, y2), weight in zip(boxes, of_word / max(weights.max(), 1e-9)):
-            fill, edge = (1, 0, 0.7, 0.45 * weight), (1, 0, 0.7, 0.15 + 0.85 * weight)
             size = x2 - x1, y2 - y1
+            # A box as large as the picture shows in its outline alone, or it would hide the rest.
+            opacity = 0.5 * weight * (1 - np.clip(size[0] * size[1], 0, 1))
+            fill, edge = (1, 0, 0.7, opacity), (1, 0, 0.7, min(1, 0.15 + 0.85 * weight))
             panel.add_patch(Rectangle((x1, y1), *size, fc=fill, ec=edge, lw=0.5 + 2.5 * weight))
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
