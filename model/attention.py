@@ -51,6 +51,8 @@ class SelfAttention(nn.Module):
         self, hidden: Tensor, computed: Tensor, layout: Layout, cache: KeyValueCache | None = None
     ) -> Tensor:
         """hidden: (T, H). computed: (N, H), the layout's selection of it. Returns (N, H)."""
+        if cache is None and self._has_few_queries(layout):
+            return self._attend_unprojected(hidden, computed, layout)
         if layout.selected is None:
             query, key, value = self.project(hidden, layout.keys, self.query, self.key, self.value)
         else:
@@ -68,3 +70,26 @@ class SelfAttention(nn.Module):
         fused = grid.pad(linear(hidden, weight, bias))
         parts = fused.unflatten(2, (len(projections), self.heads, -1)).unbind(2)
         return [part.transpose(1, 2) for part in parts]
+
+    def _has_few_queries(self, layout: Layout) -> bool:
+        """Whether `_attend_unprojected` needs under half the products of projecting all tokens."""
+        if layout.selected is None:
+            return False
+        width, tokens = self.key.in_features, len(layout.keys.cell_of_token)
+        pairs = layout.keys.is_real.numel() * layout.queries.is_real.size(1)
+        return 2 * (len(layout.selected) * width + pairs * self.heads) < tokens * width
+
+    def _attend_unprojected(self, hidden: Tensor, computed: Tensor, layout: Layout) -> Tensor:
+        """`forward`, with its products regrouped: q·(Kx) is (Kᵀq)·x, and Σw(Vx) is V(Σwx)."""
+        query = self.query(computed).unflatten(1, (self.heads, -1))  # (N, heads, d)
+        key, value = (p.weight.unflatten(0, query.shape[1:]) for p in (self.key, self.value))
+        key_bias, value_bias = (p.bias.view(query.shape[1:]) for p in (self.key, self.value))
+        tokens, queries = layout.keys.pad(hidden.to(query.dtype)), layout.queries
+        probes = queries.pad(torch.einsum("nhd,hdw->nhw", query, key))
+        scores = torch.einsum("bqhw,bsw->bqhs", probes, tokens)
+        scores = scores + queries.pad((query * key_bias).sum(2, keepdim=True))
+        scores = torch.add(layout.bias.transpose(1, 2), scores, alpha=query.size(2) ** -0.5)
+        weights = dropout(scores.softmax(3), self.dropout_prob * self.training)
+        mixed = queries.unpad(torch.einsum("bqhs,bsw->bqhw", weights, tokens))
+        kept = queries.unpad(weights.sum(3, keepdim=True))  # 1, but for dropout
+        return (torch.einsum("nhw,hdw->nhd", mixed, value) + kept * value_bias).flatten(1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from uniter_model.config import UniterConfig
+from uniter_model.linear import linear
 
 BOX_FEATURES = 7
 
@@ -49,7 +50,7 @@ class RegionEmbeddings(nn.Module):
     ) -> Tensor:
         """features: (R, d). boxes: (R, 7). type_vector: (H,) or (R, H). mask: (R,) bool."""
         dtype = compute_dtype(self.img_linear.weight)
-        projected = self.img_linear(features.to(dtype))
+        projected = linear(features.to(dtype), self.img_linear.weight, self.img_linear.bias)
         if mask is not None:
             # Swapping after the projection spares a gradient as large as the features.
             masked = self.img_linear(self.mask_embedding.weight[1])

@@ -47,6 +47,7 @@ class _OneDnnLinear(torch.autograd.Function):
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         (x, weight), grad = ctx.saved_tensors, grads[0]
-        return _product(grad, weight.T.contiguous(), None), grad.T @ x, grad.sum(0)
+        x_grad = _product(grad, weight.T.contiguous(), None) if ctx.needs_input_grad[0] else None
+        return x_grad, grad.T @ x, grad.sum(0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from uniter_model.embeddings import compute_dtype
+from uniter_model.linear import linear
 
 
 def vocabulary_loss(
@@ -28,7 +29,7 @@ class _VocabularyLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logits = torch.addmm(bias, hidden, weight.T)
+        logits = linear(hidden, weight, bias)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         columns = targets[:, None]
         shortfall = logits.amax(1) - logits.gather(1, columns)[:, 0]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support import assert_near
 from uniter.evaluation.token_scores import _top_k
-from uniter_model.attention import attend, attention_weights
+from uniter_model import UniterConfig
+from uniter_model.attention import SelfAttention, attend, attention_weights
 from uniter_model.dropout import dropout
 from uniter_model.heads import WordHead
-from uniter_model.layout import Grid
+from uniter_model.layout import Grid, Layout
 from uniter_model.linear import linear
 from uniter_model.vocabulary_loss import vocabulary_loss
 
@@ -93,3 +94,28 @@ def test_our_linear_equals_torchs(gelu):
     assert_near(*gradients, 1e-5)
     with torch.no_grad():
         assert_near(linear(*inputs, gelu), expected, 1e-5)
+
+
+@given(st.lists(st.integers(12, 20), min_size=1, max_size=4), st.booleans(), st.integers(0, 99))
+def test_a_few_queries_get_what_all_queries_get(lens, ordered, seed):
+    torch.manual_seed(seed)
+    attention, total = SelfAttention(UniterConfig(9, 32, 1, 2, 8)).eval(), sum(lens)
+    hidden = torch.randn(total, 32, requires_grad=True)
+    order, chosen = torch.randint(4, (total,)) if ordered else None, torch.randperm(total)[:2]
+    whole = Layout.of(Grid.of(torch.tensor(lens), max(lens), total), order)
+    few = whole.select(chosen := chosen.sort().values, 2, order)
+    assert attention._has_few_queries(few)
+    results = attention(hidden, hidden[chosen], few), attention(hidden, hidden, whole)[chosen]
+    inputs = [hidden, *attention.parameters()]
+    assert_near(*results, 1e-5)
+    assert_near(*(torch.autograd.grad(y.square().sum(), inputs) for y in results), 1e-5)
+
+
+def test_a_few_queries_drop_the_bias_of_a_value_with_its_weight():
+    torch.manual_seed(0)
+    attention = SelfAttention(UniterConfig(9, 32, 1, 2, 8, attention_probs_dropout_prob=0.5))
+    torch.nn.init.ones_(attention.value.bias)
+    hidden, chosen = torch.zeros(200 * 16, 32), torch.arange(200) * 16
+    layout = Layout.of(Grid.of(torch.full((200,), 16), 16, len(hidden))).select(chosen, 1)
+    kept = attention(hidden, hidden[chosen], layout).detach()  # 2/16 for each of 16 coin flips
+    assert [float(kept.mean()), float(kept.std())] == pytest.approx([1, 0.25], abs=0.04)

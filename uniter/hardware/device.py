@@ -49,6 +49,7 @@ def choose_compute(engine: Engine, precision: str = "auto", allow_mixed: bool = 
         if engine.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(cores_per_rank(engine))
         keep_freed_memory()
+        _keep_few_kernels()
         return Compute(torch.device("cpu"), "fp32" if precision == "auto" else precision)
     if engine.local_rank >= torch.cuda.device_count():
         raise InputError(
@@ -75,3 +76,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each shape. Ours rarely repeat, and the kept ones pin the heap."""
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "16")

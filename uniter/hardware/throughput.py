@@ -50,10 +50,8 @@ def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bo
     config, tokens = model.config, token_count(batch)
     width, outputs = config.hidden_size, len(batch["outputs"]) if "outputs" in batch else tokens
     mean_len = tokens / len(batch["row_lens"])
-    per_key = 2 * width * width
-    per_query = 2 * width * (width + config.intermediate_size + mean_len)
-    layers = config.num_hidden_layers
-    products = layers * tokens * per_key + ((layers - 1) * tokens + outputs) * per_query
+    per_token = 2 * width * (2 * width + config.intermediate_size + mean_len)
+    products = ((config.num_hidden_layers - 1) * tokens + outputs) * per_token
     seen = model.word_head.seen
     classes = config.vocab_size if seen is None else len(seen) + 1
     products += predicts_words * outputs * width * (width + classes)
