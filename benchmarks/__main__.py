@@ -7,7 +7,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import evaluation, loading, memory, preparing, quality, ranks, scale, training
+from benchmarks import (
+    evaluation,
+    loading,
+    memory,
+    preparing,
+    quality,
+    ranks,
+    scale,
+    shards,
+    training,
+)
 from benchmarks.measure import Setting, in_own_process
 
 BENCHMARKS = {
@@ -17,6 +27,7 @@ BENCHMARKS = {
     "eval": evaluation.run,
     "memory": memory.run,
     "scale": scale.run,
+    "shards": shards.run,
     "ranks": ranks.run,
     "captions": preparing.captions,
     "features": preparing.features,
@@ -30,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")

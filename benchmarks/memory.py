@@ -11,7 +11,7 @@ from uniter.hardware.device import Compute
 from uniter.training.data import RunData
 from uniter.training.streams import plan_updates
 
-UPDATES = 2  # the optimizer's state exists from the second on
+UPDATES = 5  # the optimizer's state exists from the second on, and the heap settles later
 
 
 def run(setting: Setting) -> list[str]:

@@ -1,17 +1,21 @@
 """MLM training against the peer. Our time includes loading; the peer's batches lie ready."""
 
+from collections.abc import Callable
 from itertools import islice
 from statistics import median
 
 from benchmarks.data import databases, mlm_config
 from benchmarks.measure import Setting, ratio, seconds_of
 from benchmarks.peer import PeerTrainer, padded_batch
+from benchmarks.peer_process import PeerProcess
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
 from uniter.hardware.loader import checked
 from uniter.hardware.throughput import Throughput
 from uniter.training.pretrain import build_trainer
 from uniter_data import Batch
+
+Timer = Callable[[list[Batch]], float]
 
 
 class Ours:
@@ -45,30 +49,50 @@ class Ours:
 
 
 def small(setting: Setting) -> list[str]:
-    return _compare(setting, "small", budget=10240, updates=1)
+    return _on_gpu(setting, "small") if setting.is_gpu else _on_cpu(setting, "small", 10240)
 
 
 def base(setting: Setting) -> list[str]:
-    return _compare(setting, "base", budget=10240 if setting.is_gpu else 2560, updates=1)
+    return _on_gpu(setting, "base") if setting.is_gpu else _on_cpu(setting, "base", 2560)
 
 
-def _compare(setting: Setting, size: str, budget: int, updates: int) -> list[str]:
+def _on_cpu(setting: Setting, size: str, budget: int) -> list[str]:
+    """A peer in our process gains from our allocator settings, so a second one runs apart."""
+    with PeerProcess() as apart:
+        ours = Ours(mlm_config(*databases(setting), size, train_batch_size=budget, n_workers=0))
+        apart.build(ours.trainer.model.config, ours.trainer.model.img_dim, ours.trainer.compute)
+        peers = {
+            "the peer": apart.seconds_to_train,
+            "the peer when it is given our allocator settings": _timed(ours.peer()),
+        }
+        return _compare(ours, peers, updates=1, warm_ups=2, repeats=setting.repeats)
+
+
+def _on_gpu(setting: Setting, size: str) -> list[str]:
     lines = []
-    updates = 100 if setting.is_gpu else updates  # there, a round must meet every shape
-    for compiled in (False, True)[: 1 + setting.is_gpu]:
-        workers = 8 if setting.is_gpu else 0
-        options = {"train_batch_size": budget, "n_workers": workers, "compile": compiled}
-        ours = Ours(mlm_config(*databases(setting), size, **options))
-        peer = ours.peer(compiled)
-        rounds = []
-        for _ in range(setting.repeats + 1):
-            figures, batches = ours.train(updates), ours.same_batches_padded()
-            rounds.append(figures | {"peer": seconds_of(lambda: peer.train(batches))})  # noqa: B023
-        column = {name: [figures[name] for figures in rounds[1:]] for name in rounds[0]}
-        lines += [
-            f"{size} on {ours.trainer.compute}, {budget:,} tokens{', both compiled' * compiled}: "
-            f"{ratio(column['peer'], column['seconds'])} the peer",
-            f"{median(column['tokens_per_s']):,.0f} tokens/s, {median(column['mfu']):.0%} of the "
-            f"matrix-product peak, {median(column['data_wait']):.1%} of the time waiting for data",
-        ]
+    for compiled in (False, True):
+        ours = Ours(mlm_config(*databases(setting), size, n_workers=8, compile=compiled))
+        peers = {"the peer" + ", both compiled" * compiled: _timed(ours.peer(compiled))}
+        # A round must be long enough to meet every shape.
+        lines += _compare(ours, peers, updates=100, warm_ups=1, repeats=setting.repeats)
     return lines
+
+
+def _timed(peer: PeerTrainer) -> Timer:
+    return lambda batches: seconds_of(lambda: peer.train(batches))
+
+
+def _compare(
+    ours: Ours, peers: dict[str, Timer], updates: int, warm_ups: int, repeats: int
+) -> list[str]:
+    rounds = []
+    for _ in range(warm_ups + repeats):
+        figures, batches = ours.train(updates), ours.same_batches_padded()
+        rounds.append(figures | {name: seconds(batches) for name, seconds in peers.items()})
+    column = {name: [figures[name] for figures in rounds[warm_ups:]] for name in rounds[0]}
+    return [
+        f"on {ours.trainer.compute}, with batches of {ours.trainer.config.train_batch_size:,}: "
+        f"{median(column['tokens_per_s']):,.0f} tokens/s, {median(column['mfu']):.0%} of the "
+        f"matrix-product peak, {median(column['data_wait']):.1%} of the time waiting for data",
+        *(f"{ratio(column[name], column['seconds'])} {name}" for name in peers),
+    ]
