@@ -1,4 +1,8 @@
-"""Dense layers, through oneDNN where that beats the CPU's default BLAS: on narrow matrices."""
+"""Matrix products, through oneDNN where that beats MKL, the CPU's default.
+
+That is on narrow matrices, and on all of them where MKL leaves AMD's AVX-512 unused. The choice
+depends on the CPU and the shape, never on a timing, so that a run can be repeated bit for bit.
+"""
 
 from typing import Any
 
@@ -10,6 +14,8 @@ _NARROW = 512
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
+_CPU: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
+_MKL_IS_SLOW = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
@@ -23,6 +29,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tenso
     return F.gelu(y) if gelu else y
 
 
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """(N, out), (out, in) → (N, in)."""
+    return _product(grad, weight.T, None) if _suits_onednn(grad, weight) else grad @ weight
+
+
+def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """(N, out), (N, in), (out, in) → (out, in)."""
+    if not (_MKL_IS_SLOW and _suits_onednn(x, weight)):
+        return grad.T @ x
+    backward = torch.ops.aten.mkldnn_linear_backward_weights
+    return backward(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
@@ -32,7 +51,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and x.dim() == 2
         and len(x) > 0
-        and min(weight.shape) <= _NARROW
+        and (_MKL_IS_SLOW or min(weight.shape) <= _NARROW)
     )
 
 
@@ -49,5 +68,5 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         (x, weight), grad = ctx.saved_tensors, grads[0]
-        x_grad = _product(grad, weight.T.contiguous(), None) if ctx.needs_input_grad[0] else None
-        return x_grad, grad.T @ x, grad.sum(0)
+        x_grad = input_gradient(grad, weight) if ctx.needs_input_grad[0] else None
+        return x_grad, weight_gradient(grad, x, weight), grad.sum(0)

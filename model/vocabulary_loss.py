@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uniter_model.embeddings import compute_dtype
-from uniter_model.linear import linear
+from uniter_model.linear import input_gradient, linear, weight_gradient
 
 
 def vocabulary_loss(
@@ -46,4 +46,6 @@ class _VocabularyLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         hidden, weight, errors = ctx.saved_tensors
         scale = grads[0].to(hidden.dtype)[:, None]
-        return (errors @ weight) * scale, errors.T @ (hidden * scale), (scale.T @ errors)[0], None
+        hidden_grad = input_gradient(errors, weight) * scale
+        weight_grad = weight_gradient(errors, hidden * scale, weight)
+        return hidden_grad, weight_grad, (scale.T @ errors)[0], None

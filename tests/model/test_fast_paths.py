@@ -86,9 +86,13 @@ def test_pooling_unseen_tokens_is_exact_while_they_are_alike():
 
 
 @pytest.mark.parametrize("gelu", [False, True])
-def test_our_linear_equals_torchs(gelu):
+@pytest.mark.parametrize("mkl_is_slow", [False, True])
+@pytest.mark.parametrize("width", [5, 520])
+def test_our_linear_equals_torchs(monkeypatch, gelu, mkl_is_slow, width):
+    monkeypatch.setattr("uniter_model.linear._MKL_IS_SLOW", mkl_is_slow)
     torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((9, 6), (5, 6), (5,))]
+    shapes = (9, width + 1), (width, width + 1), (width,)
+    inputs = [(torch.randn(shape) / width**0.25).requires_grad_() for shape in shapes]
     expected = F.gelu(F.linear(*inputs)) if gelu else F.linear(*inputs)
     gradients = [torch.autograd.grad(y.sum(), inputs) for y in (linear(*inputs, gelu), expected)]
     assert_near(*gradients, 1e-5)

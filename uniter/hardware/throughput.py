@@ -11,6 +11,7 @@ from uniter.hardware.device import Compute
 from uniter.tasks import Task
 from uniter_data import Batch
 from uniter_model import UniterForPretraining
+from uniter_model.linear import linear
 
 # Dense 16-bit FLOP/s from NVIDIA's data sheets; the first name that matches counts.
 _GPU_PEAKS = {
@@ -32,11 +33,10 @@ def peak_flops(compute: Compute) -> float:
                 return peak
     size, dtype = (8192, compute.dtype) if compute.is_gpu else (1024, torch.float32)
     matrix = torch.ones(size, size, dtype=dtype, device=compute.device)
-    product = torch.empty_like(matrix)
     best = float("inf")
     for _ in range(6):
         started = time.perf_counter()
-        float(torch.mm(matrix, matrix, out=product)[0, 0])
+        float(linear(matrix, matrix, matrix[0])[0, 0])
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best
 
