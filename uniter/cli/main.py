@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from uniter.cli.arguments import Parser
+from uniter.cli.startup import skip_collection_at_exit
 
 COMMANDS = {
     "demo": "make a small corpus, train on it and evaluate, offline",
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from uniter.errors import EXPECTED_ERRORS, error_message, exit_status
     from uniter.terminal import say_error
 
+    skip_collection_at_exit()
     try:
         return command.run(args) or 0
     except EXPECTED_ERRORS as error:

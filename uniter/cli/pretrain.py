@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.arguments import Parser
+from uniter.cli.startup import heavy_imports
 from uniter.config.schema import TrainingConfig
 
 _TEXT = (str, str | None)
@@ -26,9 +27,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from uniter.config.files import load_config
-    from uniter.engines.launch import launched
-    from uniter.training.pretrain import pretrain
+    with heavy_imports():
+        import torch._dynamo  # noqa: F401 (every optimizer imports it)
+
+        from uniter.config.files import load_config
+        from uniter.engines.launch import launched
+        from uniter.training.pretrain import pretrain
 
     overrides = {name: value for name, value in vars(args).items() if name != "config"}
     for name in ("betas", "plugins"):
