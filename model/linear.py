@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _NARROW = 512
+_WORTH_COPYING = 256  # oneDNN's weight gradient needs copies of both its inputs
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
@@ -36,7 +37,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """(N, out), (N, in), (out, in) → (out, in)."""
-    if not (_MKL_IS_SLOW and _suits_onednn(x, weight)):
+    if not (_MKL_IS_SLOW and _suits_onednn(x, weight) and min(weight.shape) >= _WORTH_COPYING):
         return grad.T @ x
     backward = torch.ops.aten.mkldnn_linear_backward_weights
     return backward(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
