@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from uniter.cli.arguments import Parser
-from uniter.cli.startup import skip_collection_at_exit
+from uniter.cli.collector import skip_collection_at_exit
 
 COMMANDS = {
     "demo": "make a small corpus, train on it and evaluate, offline",

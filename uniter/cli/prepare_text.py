@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from uniter.cli.arguments import Parser
+from uniter.cli.collector import collector_paused
 
 _NAMED_IMAGES = 20
 
@@ -25,6 +26,7 @@ def add_arguments(parser: Parser) -> None:
     parser.writing_flags()
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> None:
     from uniter.terminal import ProgressBar, say, warn
     from uniter_data import Vocabulary

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.arguments import Parser
-from uniter.cli.startup import heavy_imports
+from uniter.cli.collector import collector_paused
 from uniter.config.schema import TrainingConfig
 
 _TEXT = (str, str | None)
@@ -27,7 +27,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with heavy_imports():
+    with collector_paused():
         import torch._dynamo  # noqa: F401 (every optimizer imports it)
 
         from uniter.config.files import load_config

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain, pairwise
 from pathlib import Path
 
 from toolz import partition_all
@@ -51,11 +53,18 @@ def prepare_text(
         raise InputError(f"The tokenizer {vocabulary.name} has no mask token. Choose another.")
     encode, summary = vocabulary.encoder, TextSummary()
     keys = set()
-    with TxtTokLmdbWriter(output_dir, vocabulary, overwrite) as writer:
-        for chunk in partition_all(
-            _TOKENIZED_AT_ONCE, _selected(source, selection, skipper, summary)
-        ):
-            for (caption, key), ids in zip(chunk, encode([caption.text for caption, _ in chunk])):
+    with (
+        TxtTokLmdbWriter(output_dir, vocabulary, overwrite) as writer,
+        ThreadPoolExecutor(1) as tokenizing,
+    ):
+        chunks = partition_all(_TOKENIZED_AT_ONCE, _selected(source, selection, skipper, summary))
+        started = (
+            (chunk, tokenizing.submit(encode, [caption.text for caption, _ in chunk]))
+            for chunk in chunks
+        )
+        # One chunk is tokenized while the one before is written and the next is read.
+        for (chunk, encoded), _ in pairwise(chain(started, [((), Future())])):
+            for (caption, key), ids in zip(chunk, encoded.result()):
                 if ids:
                     writer.add(str(len(writer)), ids, key, raw=caption.text)
                     keys.add(key)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def heavy_imports() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
