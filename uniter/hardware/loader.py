@@ -1,5 +1,6 @@
 """Turning requests for batches into batches on the device, ahead of their use."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -68,7 +69,7 @@ def load_batches(
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=pin and compute.is_gpu,
-        worker_init_fn=_follow_parent,
+        worker_init_fn=_start_worker,
         generator=torch.Generator(),
     )
     yield from _copy_ahead(loader, compute.device) if compute.is_gpu else loader
@@ -105,7 +106,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _follow_parent(_: int) -> None:
+def _start_worker(_: int) -> None:
+    gc.freeze()  # a collection would write to, and so copy, every page of inherited objects
+    _follow_parent()
+
+
+def _follow_parent() -> None:
     """Outlive a signal to the whole job, so that the parent can save, but never the parent."""
     parent = multiprocessing.parent_process()
     assert parent is not None
