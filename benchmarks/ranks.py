@@ -16,7 +16,7 @@ from benchmarks.measure import Setting, ratio
 from benchmarks.training import Ours
 from uniter.engines.launch import launched
 
-UPDATES = 3
+WARM_UPS, UPDATES = 3, 8  # the heap grows during the first few
 _BIN = Path(sys.executable).parent
 _LAUNCHERS = {
     "horovodrun": [_BIN / "horovodrun", "--gloo", "-np", "2", sys.executable],
@@ -57,7 +57,7 @@ def _side_by_side(commands: list[list]) -> list[dict[str, float]]:
 def _one_process(txt_db: Path, img_db: Path) -> None:
     with launched() as engine:
         ours = Ours(mlm_config(txt_db, img_db, "small", n_workers=0), engine)
-        ours.train(1)
+        ours.train(WARM_UPS)
         figures = ours.train(UPDATES)
         exchanged = ours.trainer.data.train[0].task.parameters(ours.trainer.model)
         if engine.is_main:

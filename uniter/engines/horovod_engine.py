@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uniter.engines.base import Engine, T
@@ -20,6 +21,8 @@ class HorovodEngine(Engine):
         # We bucket gradients ourselves. Horovod fuses by timing, which would change the order
         # of sums from run to run.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+        if not torch.cuda.is_available():  # negotiating every millisecond takes a tenth of a core
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
         try:
             import horovod.torch as hvd
 
