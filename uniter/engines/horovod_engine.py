@@ -11,7 +11,7 @@ from torch import Tensor
 from uniter.engines.base import Engine, T
 from uniter_data import InputError
 
-_POLL_SECONDS = 1e-4
+_POLL_SECONDS = 1e-3
 
 
 class HorovodEngine(Engine):
@@ -22,7 +22,7 @@ class HorovodEngine(Engine):
         # of sums from run to run.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
         if not torch.cuda.is_available():  # negotiating every millisecond takes a tenth of a core
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "25")
         try:
             import horovod.torch as hvd
 
