@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,5 +20,10 @@ def collector_paused() -> Iterator[None]:
 
 
 def skip_collection_at_exit() -> None:
-    atexit.unregister(gc.freeze)
-    atexit.register(gc.freeze)
+    atexit.unregister(_freeze)
+    atexit.register(_freeze)
+
+
+def _freeze() -> None:
+    if "triton" not in sys.modules:  # whose bindings would print each frozen object as a leak
+        gc.freeze()
