@@ -12,8 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from uniter.errors import RunError
+from uniter.terminal import warn
 from uniter_data import InputError, RegionRule, Vocabulary
 from uniter_data.storage.json_files import read_json_map, write_json
+from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind
 from uniter_data.storage.staging import staged_folder
 from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 from uniter_model import UniterConfig, UniterForPretraining
@@ -22,6 +24,12 @@ from uniter_model.weights import standalone_weights
 CHECKPOINTS = "checkpoints"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
+_CHECKPOINT = FolderKind(
+    "a checkpoint",
+    rf"(model|optimizer)\.safetensors|(config|state)\.json|{TOKENIZER_FILES}",
+    stamped=CONFIG,
+    required=WEIGHTS,
+)
 
 
 @dataclass
@@ -114,6 +122,10 @@ def prune(run: Path, keep: int) -> None:
     validated = {folder: loss for folder, loss in losses.items() if loss is not None}
     best = min(validated, key=validated.__getitem__, default=None)
     for folder in whole[:-keep] if keep > 0 else []:
-        if folder != best:
+        if folder == best:
+            continue
+        if stranger := _CHECKPOINT.stranger_in(folder):
+            warn(f"{folder} is kept, as it holds {stranger.name}. Move that out to have it pruned.")
+        else:
             # Renamed first, so that a kill never leaves half a checkpoint under its own name.
             shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))

@@ -16,7 +16,9 @@ def run(args: argparse.Namespace) -> None:
     from uniter.checkpoints.export import export
     from uniter.checkpoints.restore import restore_model
     from uniter.terminal import say
+    from uniter_data.storage.ownership import check_holds_no_input
 
+    check_holds_no_input(args.output_dir, [args.model_config])
     restored = restore_model(args.checkpoint, args.model_config)
     export(restored, args.output_dir, args.overwrite)
     model = restored.model

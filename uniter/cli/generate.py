@@ -67,7 +67,7 @@ def _run_on_data(args: argparse.Namespace) -> None:
     from uniter.terminal import say, say_table
 
     if args.output:
-        check_output(args.output, args.input)
+        check_output(args.output, args.input, args.checkpoint, args.model_config, args.image_data)
     runner = load_model(args, has_images=False).runner
     options = {
         name: getattr(args, name) for name in _OPTIONS.get(args.task, ()) if getattr(args, name)

@@ -49,7 +49,14 @@ def run(args: argparse.Namespace) -> None:
     vocabulary, skipper = Vocabulary.load(args.tokenizer), Skipper(warn, args.strict)
     with ProgressBar("tokenizing", None) as bar:
         summary = prepare_text(
-            source, args.output_dir, vocabulary, selection, skipper, args.overwrite, bar.advance
+            source,
+            args.output_dir,
+            vocabulary,
+            selection,
+            skipper,
+            args.overwrite,
+            bar.advance,
+            inputs=[args.file, args.images],
         )
     if absent := summary.without_image:
         names = ", ".join(list(absent)[:_NAMED_IMAGES])

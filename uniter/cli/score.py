@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from uniter.terminal import say
     from uniter_data.files.lines import TextFile
 
-    check_output(args.output, args.input)
+    check_output(args.output, args.input, args.checkpoint, args.model_config)
     file = TextFile(args.input, args.encoding)
     table = open_sentences(file, args.text_column, args.image_column, args.delimiter)
     say(f"Reading {file} as {table}.")

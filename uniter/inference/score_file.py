@@ -17,6 +17,7 @@ from uniter_data import InputError
 from uniter_data.files.lines import TextFile
 from uniter_data.files.tables import Column, NoHeaderError, Table, TableRow
 from uniter_data.prepare.caption_formats import IMAGE_COLUMN
+from uniter_data.storage.ownership import check_holds_no_input
 from uniter_data.storage.staging import staged_file
 
 _TEXT = Column("text", ("text", "caption", "sentence"), "--text_column", is_text=True)
@@ -36,9 +37,10 @@ def open_sentences(
     return Table(file, [_TEXT.called(text_column), image], delimiter)
 
 
-def check_output(output: Path, source: Path | None) -> None:
+def check_output(output: Path, source: Path | None, *other_inputs: str | Path | None) -> None:
     if output.is_dir() or (source is not None and output.resolve() == source.resolve()):
         raise InputError(f"--output {output} is a folder or the input itself. Name a new file.")
+    check_holds_no_input(output, other_inputs)
     if output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise InputError(f"--output {output}: the output is JSON Lines. Name a .jsonl file.")
 

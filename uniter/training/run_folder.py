@@ -1,9 +1,11 @@
 """Claiming a run folder, and deciding where a run in it continues. Rank 0 alone uses this."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -104,11 +106,11 @@ class RunFolder:
                 )
         for folder in past.damaged:
             warn(f"{folder} is damaged ({damage(folder)}). Using the checkpoint before it.")
-            aside = folder.with_name(f"{folder.name}.damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            folder.rename(aside)
-        for leftover in (self.path / CHECKPOINTS).glob(".step_*"):
-            shutil.rmtree(leftover)
+            names = (f"{folder.name}{'.damaged' * times}" for times in count(1))
+            folder.rename(next(p for p in map(folder.with_name, names) if not p.exists()))
+        for entry in (self.path / CHECKPOINTS).glob(".step_*"):
+            if re.fullmatch(r"\.step_\d+\.(partial|replaced|removed)", entry.name):
+                shutil.rmtree(entry)
         record = {"format_version": FORMAT_VERSION, "config": asdict(config), "outcome": outcome}
         with staged_file(self.path / RECORD) as path:
             write_json(path, record)

@@ -103,6 +103,8 @@ def prepare_images(
     skipper: Skipper,
     advance: Callable[[int], None] = lambda count: None,
 ) -> ImageSummary:
+    # A database to merge may be made of links into the output.
+    stores = [store for path in job.sources for store in path.glob("*/data.mdb")]
     index, shards = job.shard or (0, 1)
     meta = source.meta | ({"shard": [index, shards]} if job.shard else {})
     with DetectFeatLmdbWriter(
@@ -112,6 +114,7 @@ def prepare_images(
         meta=meta,
         overwrite=job.overwrite,
         job=source.identity,
+        inputs=[*job.sources, *stores, job.boxes, job.image_data, job.extractor.name],
     ) as writer:
         continued = len(writer)
         advance(continued)

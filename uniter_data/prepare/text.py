@@ -16,6 +16,7 @@ from uniter_data.files.lines import Broken, TextFile
 from uniter_data.prepare.image_keys import ImageKeys, KeyMatcher, path_of
 from uniter_data.prepare.skipping import Skipper
 from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.storage.ownership import Inputs
 from uniter_data.storage.text_writer import TxtTokLmdbWriter
 from uniter_data.vocabulary import Vocabulary
 
@@ -47,6 +48,7 @@ def prepare_text(
     skipper: Skipper,
     overwrite: bool = False,
     advance: Callable[[int], None] = lambda count: None,
+    inputs: Inputs = (),
 ) -> TextSummary:
     """Captions are numbered from 0 in the file's order."""
     if vocabulary.mask < 0:
@@ -54,7 +56,7 @@ def prepare_text(
     encode, summary = vocabulary.encoder, TextSummary()
     keys = set()
     with (
-        TxtTokLmdbWriter(output_dir, vocabulary, overwrite) as writer,
+        TxtTokLmdbWriter(output_dir, vocabulary, overwrite, [vocabulary.name, *inputs]) as writer,
         ThreadPoolExecutor(1) as tokenizing,
     ):
         chunks = partition_all(_TOKENIZED_AT_ONCE, _selected(source, selection, skipper, summary))

@@ -17,6 +17,7 @@ from uniter_data.storage.image_db import KEYS_RECORD
 from uniter_data.storage.image_layout import RegionRule, lmdb_name
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.lmdb_store import LmdbWriter
+from uniter_data.storage.ownership import LMDB_FILES, FolderKind, Inputs
 from uniter_data.storage.staging import StagedFolder, staged_file
 from uniter_data.storage.versions import FORMAT_VERSION
 
@@ -24,6 +25,13 @@ ARRAY_NAMES = ("features", "norm_bb", "conf", "soft_labels")
 _PROGRESS = "progress.json"
 _JOURNAL = "journal.jsonl"
 _JOURNAL_IMAGES, _JOURNAL_SECONDS = 256, 5
+_RULE = r"(th[-+.e\d]+_max\d+_min-?\d+|numbb\d+)"
+_IMAGE_DATABASE = FolderKind(
+    "an image database",
+    rf"(all|feat_{_RULE})(_compressed)?/({LMDB_FILES})?|(meta|nbb_{_RULE})\.json",
+    stamped="meta.json",
+    required="*/data.mdb",
+)
 
 
 class DetectFeatLmdbWriter:
@@ -43,16 +51,14 @@ class DetectFeatLmdbWriter:
         meta: Mapping[str, Any] | None = None,
         overwrite: bool = False,
         job: str | None = None,
+        inputs: Inputs = (),
     ) -> None:
-        target = Path(img_dir)
-        if overwrite and any(target.glob("*")) and not any(target.glob("*/data.mdb")):
-            raise InputError(
-                f"{target} is not an image database, so it is kept. Name a new folder."
-            )
         self._rule, self._keep_all, self._job = rule, keep_all, job
         self._encode = encode_npz if compress else encode_msgpack
         self._meta = {"format_version": FORMAT_VERSION, **(meta or {})}
-        self._stage = StagedFolder(target, overwrite, resume=True)
+        self._stage = StagedFolder(
+            Path(img_dir), overwrite, resume=True, kind=_IMAGE_DATABASE, inputs=inputs
+        )
         self._counts: dict[str, int] = {}
         self._widths: dict[str, int] = {}
         self._unjournaled: dict[str, int] = {}
@@ -158,6 +164,7 @@ class DetectFeatLmdbWriter:
         if not self._keep_all:
             write_json(folder / self._rule.count_file, self._counts, indent=None)
         write_json(folder / "meta.json", self._meta)
+        self._stage.check_target()  # while the journal can still save the work
         (folder / _JOURNAL).unlink()
         (folder / _PROGRESS).unlink()
         self._stage.publish()

@@ -9,6 +9,14 @@ from pathlib import Path
 from typing import IO
 
 from uniter_data.errors import InputError
+from uniter_data.storage.ownership import (
+    FolderKind,
+    Inputs,
+    OccupiedError,
+    check_holds_no_input,
+    check_no_stranger,
+    find_stranger,
+)
 
 UNFINISHED = "UNFINISHED"
 
@@ -39,14 +47,23 @@ def check_finished(folder: Path) -> None:
 
 
 class StagedFolder:
-    """A hidden folder that becomes `target` on `publish`. With `resume`, leftovers are kept."""
+    """A hidden folder that becomes `target` on `publish`. With `resume`, leftovers are kept.
 
-    def __init__(self, target: Path, overwrite: bool = False, resume: bool = False) -> None:
-        self.target = target.resolve()
-        if self.target.is_file():
-            raise InputError(f"{target} is a file. Name a folder.")
-        if not overwrite and self.target.exists() and any(self.target.iterdir()):
-            raise InputError(f"{target} exists already. Name a new folder, or pass --overwrite.")
+    `overwrite` replaces only a folder of this `kind`, or without one, only files that are
+    written anew. It never replaces a folder that holds one of the `inputs`.
+    """
+
+    def __init__(
+        self,
+        target: Path,
+        overwrite: bool = False,
+        resume: bool = False,
+        kind: FolderKind | None = None,
+        inputs: Inputs = (),
+    ) -> None:
+        self.target, self._overwrite, self._kind = target.resolve(), overwrite, kind
+        self.check_target()
+        check_holds_no_input(target, inputs)
         self.path = self.target.with_name(f".{self.target.name}.partial")
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = lock(
@@ -54,6 +71,18 @@ class StagedFolder:
         )
         if not resume:
             self.clear()
+
+    def check_target(self) -> None:
+        if self.target.is_file():
+            raise OccupiedError(f"{self.target} is a file. Name a folder.")
+        if not (self.target.exists() and any(self.target.iterdir())):
+            return
+        if not self._overwrite:
+            raise OccupiedError(
+                f"{self.target} exists already. Name a new folder, or pass --overwrite."
+            )
+        if self._kind is not None:
+            self._kind.check_replaceable(self.target)
 
     def clear(self) -> None:
         for entry in self.path.iterdir():
@@ -63,6 +92,10 @@ class StagedFolder:
                 entry.unlink()
 
     def publish(self) -> None:
+        self.check_target()  # again, as hours may have passed
+        if self._kind is None and self.target.exists():
+            stranger = find_stranger(self.target, lambda name: (self.path / name).exists())
+            check_no_stranger(self.target, stranger)
         (self.path / UNFINISHED).unlink()
         for entry in [*self.path.rglob("*"), self.path]:
             sync(entry)
@@ -84,8 +117,10 @@ class StagedFolder:
 
 
 @contextmanager
-def staged_folder(target: Path, overwrite: bool = False) -> Iterator[Path]:
-    stage = StagedFolder(target, overwrite)
+def staged_folder(
+    target: Path, overwrite: bool = False, kind: FolderKind | None = None, inputs: Inputs = ()
+) -> Iterator[Path]:
+    stage = StagedFolder(target, overwrite, kind=kind, inputs=inputs)
     try:
         yield stage.path
         stage.publish()

@@ -11,23 +11,32 @@ import msgpack
 from uniter_data.errors import InputError
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.lmdb_store import LmdbWriter
+from uniter_data.storage.ownership import LMDB_FILES, TOKENIZER_FILES, FolderKind, Inputs
 from uniter_data.storage.staging import StagedFolder
 from uniter_data.storage.text_db import TOKENIZER_FOLDER
 from uniter_data.storage.versions import FORMAT_VERSION
 from uniter_data.vocabulary import Vocabulary
+
+_TEXT_DATABASE = FolderKind(
+    "a text database",
+    rf"{LMDB_FILES}|(id2len|txt2img|img2txts|meta)\.json|{TOKENIZER_FOLDER}/({TOKENIZER_FILES})?",
+    stamped="meta.json",
+    required="data.mdb",
+)
 
 
 class TxtTokLmdbWriter:
     """A context manager: the database appears, whole, when the block ends without an error."""
 
     def __init__(
-        self, db_dir: str | os.PathLike[str], vocabulary: Vocabulary, overwrite: bool = False
+        self,
+        db_dir: str | os.PathLike[str],
+        vocabulary: Vocabulary,
+        overwrite: bool = False,
+        inputs: Inputs = (),
     ) -> None:
-        target = Path(db_dir)
-        if overwrite and any(target.glob("*")) and not (target / "data.mdb").exists():
-            raise InputError(f"{target} is not a text database, so it is kept. Name a new folder.")
         self._vocabulary = vocabulary
-        self._stage = StagedFolder(target, overwrite)
+        self._stage = StagedFolder(Path(db_dir), overwrite, kind=_TEXT_DATABASE, inputs=inputs)
         self._store = LmdbWriter(self._stage.path)
         self._id2len: dict[str, int] = {}
         self._txt2img: dict[str, str] = {}
