@@ -1,8 +1,11 @@
 """The UNITER encoder, its heads and objectives, and the loading of its weights."""
 
+import sys
+
 from uniter_model.backbone import UniterModel
 from uniter_model.config import UniterConfig
 from uniter_model.errors import ModelError
+from uniter_model.kernels import dropout, linear, vocabulary_loss
 from uniter_model.pretraining import UniterForPretraining
 from uniter_model.weights import LoadReport, load_weights, read_weights
 
@@ -15,3 +18,7 @@ __all__ = [
     "load_weights",
     "read_weights",
 ]
+
+# These kernels are also importable under their released names, as in `uniter_model.linear`.
+for _kernel in (dropout, linear, vocabulary_loss):
+    sys.modules[_kernel.__name__.replace(".kernels", "")] = _kernel

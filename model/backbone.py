@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from uniter_model.config import UniterConfig
-from uniter_model.dropout import dropout
 from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings
-from uniter_model.encoder import Encoder
+from uniter_model.encoder import Encoder, Tap
+from uniter_model.kernels.choice import uses_triton
+from uniter_model.kernels.dropout import dropout
+from uniter_model.kernels.packed_attention import PackedRows
 from uniter_model.layout import Grid, Layout
 from uniter_model.padded import Batch, pack_inputs
 
@@ -30,17 +32,25 @@ class UniterModel(nn.Module):
         self.encoder = Encoder(config)
         self.pooler = Pooler(config)
 
-    def encode(self, batch: Batch) -> Tensor:
+    def encode(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         """The last layer of a packed batch: (N, H) at its `outputs`, or else (T, H)."""
-        hidden, layout = self.embed(batch)
-        last_layout = layout
-        if "outputs" in batch:
-            order = batch.get("attention_order")
-            last_layout = layout.select(batch["outputs"], batch["max_outputs"], order)
-        return self.encoder(hidden, layout, last_layout)
+        hidden, outputs = self._embedded(batch), batch.get("outputs")
+        order, has_fillers = batch.get("attention_order"), batch.get("has_fillers", False)
+        if has_fillers or (uses_triton(hidden.device) and not self.encoder.pads_for_compiling):
+            sizes = batch["row_lens"], batch["max_row_len"], len(hidden)
+            rows = PackedRows.of(*sizes, order, has_fillers)
+            return self.encoder(hidden, rows, rows._replace(selected=outputs), tap)
+        layout = last_layout = _grid_layout(batch, len(hidden))
+        if outputs is not None:
+            last_layout = layout.select(outputs, batch["max_outputs"], order)
+        return self.encoder(hidden, layout, last_layout, tap)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Layout]:
-        """The encoder's input (T, H) for a packed batch, and its layout."""
+        """The encoder's input (T, H) for a packed batch without fillers, and its layout."""
+        hidden = self._embedded(batch)
+        return hidden, _grid_layout(batch, len(hidden))
+
+    def _embedded(self, batch: Batch) -> Tensor:
         parts = []
         if "token_ids" in batch:
             text = batch["token_ids"], batch["token_positions"], batch.get("token_types")
@@ -62,9 +72,7 @@ class UniterModel(nn.Module):
         hidden = parts[0]
         if len(parts) > 1:
             hidden = torch.cat(parts).index_select(0, batch["token_source"])
-        grid = Grid.of(batch["row_lens"], batch["max_row_len"], len(hidden))
-        hidden = dropout(hidden, self.config.hidden_dropout_prob * self.training)
-        return hidden, Layout.of(grid, batch.get("attention_order"))
+        return dropout(hidden, self.config.hidden_dropout_prob * self.training)
 
     def forward(
         self,
@@ -97,3 +105,8 @@ class UniterModel(nn.Module):
         if output_all_encoded_layers:
             return [padded(hidden) for hidden in self.encoder.all_layers(*self.embed(batch))]
         return padded(self.encode(batch))
+
+
+def _grid_layout(batch: Batch, tokens: int) -> Layout:
+    grid = Grid.of(batch["row_lens"], batch["max_row_len"], tokens)
+    return Layout.of(grid, batch.get("attention_order"))

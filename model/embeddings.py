@@ -4,19 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from uniter_model.config import UniterConfig
-from uniter_model.linear import linear
+from uniter_model.kernels.linear import compute_dtype, linear
 
 BOX_FEATURES = 7
 
 
 def layer_norm(width: int) -> nn.LayerNorm:
     return nn.LayerNorm(width, eps=1e-12)
-
-
-def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which a product with `weight` runs here."""
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 class TextEmbeddings(nn.Module):

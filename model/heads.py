@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter_model.embeddings import layer_norm
-from uniter_model.linear import linear
-from uniter_model.vocabulary_loss import vocabulary_loss
+from uniter_model.kernels.vocabulary_loss import vocabulary_logits, vocabulary_loss
 
 
 class _Transform(nn.Module):
@@ -41,16 +40,16 @@ class WordHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """(..., H) → logits (..., V)."""
-        return linear(self.transform(hidden), self.decoder["weight"], self.bias)
+        return vocabulary_logits(self.transform(hidden), self.decoder["weight"], self.bias)
 
     def loss(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """hidden: (N, H). targets: (N,). Returns the loss (N,) and top-1 hits (N,)."""
+        """hidden: (N, H). targets: (N,), negative to ignore. Returns the loss and hits, (N,)."""
         weight: Tensor = self.decoder["weight"]
         bias: Tensor = self.bias
         if self.seen is not None and self.training:
             weight, bias = _pooled(weight, self.seen), _pooled(bias, self.seen)
             bias[-1] += math.log(len(self.bias) - len(self.seen))
-            targets = torch.searchsorted(self.seen, targets)
+            targets = torch.where(targets < 0, targets, torch.searchsorted(self.seen, targets))
         return vocabulary_loss(self.transform(hidden), weight, bias, targets)
 
 

@@ -1,8 +1,9 @@
-"""UNITER's objectives, each from a packed batch to its unreduced loss or its scores."""
+"""Every loss, unreduced, for the tasks and for UNITER's `forward` alike."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,9 +16,26 @@ if TYPE_CHECKING:
 
 def mlm(model: "UniterForPretraining", batch: Batch, compute_loss: bool) -> Tensor:
     """The loss (N,), or logits (N, V), at the masked tokens."""
-    hidden = model.uniter.encode(batch)
-    head = model.word_head
-    return head.loss(hidden, batch["targets"])[0] if compute_loss else head(hidden)
+    if compute_loss:
+        return word_loss(model, batch)[0]
+    return model.word_head(model.uniter.encode(batch))
+
+
+def word_loss(model: "UniterForPretraining", batch: Batch) -> tuple[Tensor, Tensor]:
+    """The loss (N,) and top-1 hits (N,) at the outputs."""
+    return model.word_head.loss(model.uniter.encode(batch), batch["targets"])
+
+
+def sentence_and_word_states(model: "UniterForPretraining", batch: Batch) -> tuple[Tensor, Tensor]:
+    """For BERT's rows, whose outputs are CLS and then the masked words: (B, H) and (N, H)."""
+    hidden, words = model.uniter.encode(batch), batch["words_of_row"]
+    rows, targets = (torch.arange(len(t), device=t.device) for t in (words, batch["targets"]))
+    word_ends = words.cumsum(0)
+    cls_places = word_ends - words + rows
+    word_places = targets + torch.searchsorted(word_ends, targets, right=True) + 1
+    # Fillers' places may lie past the end.
+    cls, masked = (hidden.index_select(0, at % len(hidden)) for at in (cls_places, word_places))
+    return model.uniter.pooler(cls), masked
 
 
 def mrfr(model: "UniterForPretraining", batch: Batch, compute_loss: bool) -> Tensor:
@@ -47,7 +65,7 @@ def itm(
 ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
     """The loss (B,) or logits (B, 2), and any distances of the matched and mismatched pairs."""
     scores, distances = match_scores(model, batch)
-    result = F.cross_entropy(scores, batch["targets"], reduction="none") if compute_loss else scores
+    result = label_loss(scores, batch["targets"]) if compute_loss else scores
     if distances is None:
         return result, None
     return result, (distances[batch["targets"] == 1], distances[batch["targets"] == 0])
@@ -62,6 +80,16 @@ def match_scores(model: "UniterForPretraining", batch: Batch) -> tuple[Tensor, T
     return model.itm_output(model.uniter.pooler(hidden)).float(), distances
 
 
+def label_loss(scores: Tensor, labels: Tensor) -> Tensor:
+    """scores: (N, classes). labels: (N,). Returns (N,)."""
+    return F.cross_entropy(scores, labels, reduction="none")
+
+
+def alignment_loss(distances: Tensor, matches: Tensor) -> Tensor:
+    """Both, and the result: (B,). It pulls matched pairs together and pushes the others apart."""
+    return distances * (2 * matches - 1)
+
+
 def likeliest_class(scores: Tensor) -> Tensor:
     """(N, classes) → (N,), never the background at index 0."""
     return scores[:, 1:].argmax(1) + 1
@@ -69,7 +97,7 @@ def likeliest_class(scores: Tensor) -> Tensor:
 
 def class_loss(scores: Tensor, soft_labels: Tensor) -> Tensor:
     """Both: (N, classes). Returns (N,)."""
-    return F.cross_entropy(scores, likeliest_class(soft_labels), reduction="none")
+    return label_loss(scores, likeliest_class(soft_labels))
 
 
 def class_divergence(scores: Tensor, soft_labels: Tensor) -> Tensor:

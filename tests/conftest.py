@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import ROOT, write_json
+from tests.support import DEVICE, ROOT, write_json
 from uniter.cli.main import main
 from uniter.demo.corpus import write_corpus
 from uniter_data import Vocabulary
+from uniter_model.kernels.choice import triton_obstacle
 
 settings.register_profile(
     "quick",
@@ -24,6 +25,8 @@ settings.load_profile("quick")
 # Tests run two at a time, and the number of threads decides the last bits of a sum.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+if not torch.cuda.is_available():  # Triton reads this when it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def skip_or_fail(reason):
@@ -54,6 +57,20 @@ def flickr(shared):
 def horovod():
     if importlib.util.find_spec("horovod") is None:
         skip_or_fail("Horovod is not installed: scripts/install_horovod.sh needs a C++ compiler")
+
+
+@pytest.fixture(scope="session")
+def triton():
+    if importlib.util.find_spec("triton") is None:
+        skip_or_fail("Triton is not installed: `make triton` installs it")
+
+
+@pytest.fixture
+def triton_kernels(triton, monkeypatch):
+    """On the GPU, or else in Triton's interpreter."""
+    if obstacle := triton_obstacle(DEVICE):
+        pytest.skip(obstacle)
+    monkeypatch.setenv("UNITER_KERNELS", "triton")
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from uniter.checkpoints.folder import checkpoints_of
 from uniter_data import DetectFeatLmdbWriter, TxtTokLmdbWriter, Vocabulary
 
 ROOT = Path(__file__).parent.parent
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BIN = Path(sys.executable).parent
 PRETRAIN = ROOT / "scripts" / "pretrain.py"
 PLAIN_VOCABULARY = Vocabulary("plain", cls=2, sep=3, mask=4, unk=1, pad=0, v_range=(5, 99), size=99)
@@ -94,12 +95,14 @@ def launcher(kind, ranks):
 
 
 def launch(kind, ranks, *args, check=True, env=None):
+    """On the CPU, unless `env` says otherwise. A value of None unsets its variable."""
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
     done = subprocess.run(
         list(map(str, [*launcher(kind, ranks), *args])),
         capture_output=True,
         text=True,
         timeout=120,
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})},
+        env={name: value for name, value in env.items() if value is not None},
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

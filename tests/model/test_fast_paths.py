@@ -10,11 +10,12 @@ from tests.support import assert_near
 from uniter.evaluation.token_scores import _top_k
 from uniter_model import UniterConfig
 from uniter_model.attention import SelfAttention, attend, attention_weights
-from uniter_model.dropout import dropout
 from uniter_model.heads import WordHead
+from uniter_model.kernels.attention import has_few_queries
+from uniter_model.kernels.dropout import dropout
+from uniter_model.kernels.linear import linear
+from uniter_model.kernels.vocabulary_loss import vocabulary_loss
 from uniter_model.layout import Grid, Layout
-from uniter_model.linear import linear
-from uniter_model.vocabulary_loss import vocabulary_loss
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
@@ -89,7 +90,7 @@ def test_pooling_unseen_tokens_is_exact_while_they_are_alike():
 @pytest.mark.parametrize("mkl_is_slow", [False, True])
 @pytest.mark.parametrize("width", [5, 520])
 def test_our_linear_equals_torchs(monkeypatch, gelu, mkl_is_slow, width):
-    monkeypatch.setattr("uniter_model.linear._MKL_IS_SLOW", mkl_is_slow)
+    monkeypatch.setattr("uniter_model.kernels.linear._MKL_IS_SLOW", mkl_is_slow)
     torch.manual_seed(0)
     shapes = (9, width + 1), (width, width + 1), (width,)
     inputs = [(torch.randn(shape) / width**0.25).requires_grad_() for shape in shapes]
@@ -108,7 +109,7 @@ def test_a_few_queries_get_what_all_queries_get(lens, ordered, seed):
     order, chosen = torch.randint(4, (total,)) if ordered else None, torch.randperm(total)[:2]
     whole = Layout.of(Grid.of(torch.tensor(lens), max(lens), total), order)
     few = whole.select(chosen := chosen.sort().values, 2, order)
-    assert attention._has_few_queries(few)
+    assert has_few_queries(few, 32, 2)
     results = attention(hidden, hidden[chosen], few), attention(hidden, hidden, whole)[chosen]
     inputs = [hidden, *attention.parameters()]
     assert_near(*results, 1e-5)

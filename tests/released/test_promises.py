@@ -15,7 +15,9 @@ import uniter
 from tests.released.interface import config_keys, flags, parameters_of
 from tests.support import final_weights, largest_difference, read_json, read_lines, writable_copy
 from tests.training.processes import TIMING, log_without_timing
-from uniter_data import DetectFeatLmdb, TxtTokLmdb
+from uniter.config.files import load_config
+from uniter.training.run_folder import PastRun, RunFolder, outcome_of
+from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
@@ -112,3 +114,12 @@ def test_a_half_finished_run_ends_with_the_released_weights(cli, release):
         assert {n: line[n] for n in names} == pytest.approx(
             {n: released[n] for n in names}, abs=1e-4
         )
+
+
+def test_a_key_that_the_run_lacks_has_its_released_value(release):
+    past = PastRun(read_json(release / "run/run.json")["outcome"])
+    outcome = outcome_of(load_config("config.json"), world_size=1)
+    RunFolder(release / "run").check_same_outcome(past, outcome | {"warmup_steps": 1})
+    for key in outcome.keys() - past.outcome.keys():
+        with pytest.raises(InputError, match=f"{key} was {outcome[key]}, is now other"):
+            RunFolder(release / "run").check_same_outcome(past, past.outcome | {key: "other"})

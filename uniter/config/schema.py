@@ -91,6 +91,7 @@ class TrainingConfig:
     precision: Annotated[Precision, AnyCase] = key("outranks fp16", "auto")
     fp16_allreduce: bool = key("exchange gradients as float16", False)
     compile: bool = key("compile the encoder's layers with torch.compile", False)
+    static_shapes: bool = key("one shape for each task; on a GPU, CUDA graphs", False)
     activation_checkpointing: bool = key("trade time for memory", False, neutral=True)
     n_workers: Annotated[int, Field(ge=0)] = key("loader processes per rank", 4, neutral=True)
     pin_mem: bool = key("pin batches for copying to a GPU", True, neutral=True)

@@ -1,69 +1,110 @@
-"""Summing gradients over ranks while the backward pass is still running."""
+"""Gradients in lasting buffers, summed over ranks while the backward pass is still running."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from uniter.engines.base import Engine
 
 BUCKET_BYTES = 25 << 20
+_ALIGNMENT = 16  # elements; fused optimizers vectorise only over aligned tensors
+
+
+class GradientStore:
+    """One buffer that the tasks take turns in, and a watch on which gradients arrive."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self.flat = trained[0].new_zeros(sum(map(_room, trained)))
+        self.arrived: set[int] = set()  # the parameters' ids
+        self.on_arrival: Callable[[], None] | None = None
+        for parameter in trained:
+            parameter.register_post_accumulate_grad_hook(self._note)
+
+    def _note(self, parameter: Tensor) -> None:
+        self.arrived.add(id(parameter))
+        if self.on_arrival is not None:
+            self.on_arrival()
 
 
 class GradientExchange:
     """Exchanges one task's parameters, in buckets that every rank sends in the same order."""
 
-    def __init__(self, engine: Engine, parameters: Sequence[nn.Parameter], compress: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        parameters: Sequence[nn.Parameter],
+        compress: bool,
+        store: GradientStore | None = None,
+    ) -> None:
         self._engine, self._compress = engine, compress
-        self._parameters = list(parameters)
-        self._buckets: list[list[nn.Parameter]] = [[]]
-        filled = 0
-        for parameter in reversed(self._parameters):  # about the order that gradients arrive in
-            if filled and filled + parameter.nbytes > BUCKET_BYTES:
-                self._buckets.append([])
-                filled = 0
-            self._buckets[-1].append(parameter)
-            filled += parameter.nbytes
-        self._waiting: list[set[nn.Parameter]] = []
+        self.store = store or GradientStore(parameters)
+        self._slots: list[list[tuple[nn.Parameter, Tensor]]] = []
+        starts: list[int] = []
+        end = 0
+        # Reversed, they are in about the order that gradients arrive in.
+        for parameter in (p for p in reversed(parameters) if p.requires_grad):
+            size = parameter.numel()
+            if not starts or (end - starts[-1] + size) * parameter.itemsize > BUCKET_BYTES:
+                starts.append(end)
+                self._slots.append([])
+            self._slots[-1].append((parameter, self.store.flat[end:][:size].view_as(parameter)))
+            end += _room(parameter)
+        self._flat = self.store.flat[:end]
+        self._buckets = self._flat.tensor_split(starts[1:])
+        self._ids = [{id(parameter) for parameter, _ in slots} for slots in self._slots]
         self._sent: list[tuple[Tensor, Callable[[], Any]]] = []
+
+    def attach(self) -> None:
+        """Begin an update: gradients are zero, and add up where the exchange reads them."""
+        self._flat.zero_()
+        self.store.arrived.clear()
+        for slots in self._slots:
+            for parameter, slot in slots:
+                parameter.grad = slot
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
         """Wrap an update's last backward pass. On leaving, gradients are sums over all ranks."""
-        if self._engine.world_size == 1:
-            yield
-            return
-        self._waiting = [set(bucket) for bucket in self._buckets]
-        hooks = [p.register_post_accumulate_grad_hook(self._on_ready) for p in self._parameters]
+        if self._engine.world_size > 1:
+            self.store.arrived.clear()
+            self.store.on_arrival = lambda: self._send_while(self.store.arrived.issuperset)
         try:
             yield
         finally:
-            for hook in hooks:
-                hook.remove()
-        while len(self._sent) < len(self._buckets):  # some parameter went unused on this rank
-            self._send_next()
-        for bucket, (flat, wait) in zip(self._buckets, self._sent):
+            self.store.on_arrival = None
+        self.finish()
+
+    def send_all_but(self, unfinished: set[int]) -> None:
+        """For a replayed backward pass, which fires no hooks. `unfinished` are parameters' ids."""
+        self._send_while(unfinished.isdisjoint)
+
+    def finish(self) -> None:
+        if self._engine.world_size == 1:  # what got no gradient is left alone by the optimizer
+            for slots in self._slots:
+                for parameter, slot in slots:
+                    if parameter.grad is slot and id(parameter) not in self.store.arrived:
+                        parameter.grad = None
+        self._send_while(lambda ids: True)
+        for bucket, (sent, wait) in zip(self._buckets, self._sent):
             wait()
-            for parameter, summed in zip(bucket, flat.float().split([p.numel() for p in bucket])):
-                parameter.grad = summed.view_as(parameter)
+            if sent is not bucket:
+                bucket.copy_(sent)
         self._sent = []
 
-    def _on_ready(self, parameter: Any) -> None:
-        for waiting in self._waiting:
-            waiting.discard(parameter)
-        while len(self._sent) < len(self._buckets) and not self._waiting[len(self._sent)]:
-            self._send_next()
+    def _send_while(self, is_ready: Callable[[set[int]], bool]) -> None:
+        for number in range(len(self._sent), len(self._buckets)):
+            if self._engine.world_size == 1 or not is_ready(self._ids[number]):
+                return
+            for parameter, slot in self._slots[number]:
+                if parameter.grad is not slot:  # the caller did not attach
+                    grad = parameter.grad
+                    parameter.grad = slot.zero_() if grad is None else slot.copy_(grad)
+            sent = self._buckets[number].half() if self._compress else self._buckets[number]
+            self._sent.append((sent, self._engine.sum_async(sent, f"gradients.{number}")))
 
-    def _send_next(self) -> None:
-        number = len(self._sent)
-        bucket = self._buckets[number]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
-        flat = (
-            torch.cat([grad.flatten() for grad in grads]) if len(grads) > 1 else grads[0].flatten()
-        )
-        flat = flat.half() if self._compress else flat
-        for parameter in bucket:
-            parameter.grad = None
-        self._sent.append((flat, self._engine.sum_async(flat, f"gradients.{number}")))
+
+def _room(parameter: Tensor) -> int:
+    return -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT

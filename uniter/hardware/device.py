@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,9 +28,9 @@ class Compute:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, cache: bool = True) -> torch.autocast:
         mixed = self.precision != "fp32"
-        return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
+        return torch.autocast(self.device.type, self.dtype if mixed else None, mixed, cache)
 
     def seed(self, seed: int) -> None:
         """Seed this device alone; torch.manual_seed visits every back end."""
@@ -37,6 +38,10 @@ class Compute:
             torch.cuda.manual_seed(seed)
         else:
             torch.default_generator.manual_seed(seed)
+
+    def idle_test(self) -> Callable[[], bool]:
+        """Tells, without waiting, whether the device has finished all that it has been given."""
+        return torch.cuda.current_stream().record_event().query if self.is_gpu else lambda: True
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.is_gpu else "the CPU"
@@ -57,6 +62,9 @@ def choose_compute(engine: Engine, precision: str = "auto", allow_mixed: bool = 
             "Start one rank for each GPU, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         )
     torch.cuda.set_device(engine.local_rank)
+    torch.backends.cuda.enable_cudnn_sdp(
+        False
+    )  # for users' heads too: it plans anew for each shape
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not has_bf16:
         raise InputError("This GPU has no bf16. Set precision to fp16 or auto.")

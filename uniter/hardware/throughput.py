@@ -10,8 +10,9 @@ from uniter.engines.base import Engine
 from uniter.hardware.device import Compute
 from uniter.tasks import Task
 from uniter_data import Batch
+from uniter_data.batching.static import token_count
 from uniter_model import UniterForPretraining
-from uniter_model.linear import linear
+from uniter_model.kernels.linear import linear
 
 # Dense 16-bit FLOP/s from NVIDIA's data sheets; the first name that matches counts.
 _GPU_PEAKS = {
@@ -39,10 +40,6 @@ def peak_flops(compute: Compute) -> float:
         float(linear(matrix, matrix, matrix[0])[0, 0])
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best
-
-
-def token_count(batch: Batch) -> int:
-    return len(batch["token_source" if "token_source" in batch else "token_ids"])
 
 
 def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bool) -> float:

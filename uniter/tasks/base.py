@@ -99,5 +99,15 @@ class Task:
         return [p for p in nn.ModuleList(modules).parameters() if p is not idle]
 
 
+def sum_over_targets(values: Tensor, batch: Batch) -> Tensor:
+    """values: (N,), one for each target. The fillers of a static shape are left out."""
+    return (values * batch["target_is_real"] if "target_is_real" in batch else values).sum()
+
+
+def sum_over_rows(values: Tensor, batch: Batch) -> Tensor:
+    """values: (B,), one for each row. The empty rows of a static shape are left out."""
+    return (values * (batch["row_lens"] > 0)).sum()
+
+
 def is_objective(name: str) -> bool:
     return name == "loss" or name.endswith("_loss")

@@ -1,13 +1,12 @@
 """BERT's own objective: masked words and next-sentence prediction."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, Task
+from uniter.tasks.base import Source, Task, sum_over_rows
 from uniter.tasks.registry import register_task
 from uniter_data import Batch, BertShardDataset, RowDataset
 from uniter_model import UniterConfig, UniterForPretraining
+from uniter_model.objectives import label_loss, sentence_and_word_states
 
 
 @register_task("bert")
@@ -24,21 +23,14 @@ class BertTask(Task):
         return nn.Linear(config.hidden_size, 2)
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
-        # Each row's outputs are CLS and then its masked words.
-        hidden, words, targets = model.uniter.encode(batch), batch["words_of_row"], batch["targets"]
-        rows = torch.arange(len(words), device=words.device)
-        cls_places = words.cumsum(0) - words + rows
-        row_of_word = rows.repeat_interleave(words, output_size=len(targets))
-        word_places = torch.arange(len(targets), device=words.device) + row_of_word + 1
-        loss, correct = model.word_head.loss(hidden.index_select(0, word_places), targets)
-        scores = model.task_heads[self.name](
-            model.uniter.pooler(hidden.index_select(0, cls_places))
-        )
+        sentences, words = sentence_and_word_states(model, batch)
+        loss, correct = model.word_head.loss(words, batch["targets"])
+        scores, labels = model.task_heads[self.name](sentences), batch["next_sentence"]
         return {
             "loss": loss.sum(),
             "accuracy": correct.sum(),
-            "nsp_loss": F.cross_entropy(scores, batch["next_sentence"], reduction="sum"),
-            "nsp_accuracy": (scores.argmax(1) == batch["next_sentence"]).sum(),
+            "nsp_loss": sum_over_rows(label_loss(scores, labels), batch),
+            "nsp_accuracy": sum_over_rows(scores.argmax(1) == labels, batch),
         }
 
     def counts(self, batch: Batch) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uniter.tasks.base import Source
+from uniter.tasks.base import Source, sum_over_rows
 from uniter.tasks.mlm import WordTask
 from uniter.tasks.registry import register_task
 from uniter_data import (
@@ -15,15 +15,18 @@ from uniter_data import (
     Seq2SeqDataset,
 )
 from uniter_model import UniterForPretraining
+from uniter_model.objectives import word_loss
 
 
 class PrefixTask(WordTask):
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         """`exact_match` counts the targets that greedy decoding would give, token for token."""
-        loss, correct = model.word_head.loss(model.uniter.encode(batch), batch["targets"])
-        row_of = torch.searchsorted(batch["row_lens"].cumsum(0), batch["outputs"], right=True)
-        mistakes = torch.zeros_like(batch["row_lens"]).index_add_(0, row_of, (~correct).long())
-        return {"loss": loss.sum(), "accuracy": correct.sum(), "exact_match": (mistakes == 0).sum()}
+        loss, correct = word_loss(model, batch)
+        lens, is_wrong = batch["row_lens"], ~correct & (batch["targets"] >= 0)
+        row_of = torch.searchsorted(lens.cumsum(0), batch["outputs"], right=True) % len(lens)
+        mistakes = torch.zeros_like(lens).index_add_(0, row_of, is_wrong.long())
+        exact = sum_over_rows(mistakes == 0, batch)
+        return {"loss": loss.sum(), "accuracy": correct.sum(), "exact_match": exact}
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": len(batch["targets"]), "exact_match": len(batch["row_lens"])}

@@ -1,13 +1,12 @@
 """Image-text matching, with word-region alignment."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from uniter.tasks.base import Source, Task
+from uniter.tasks.base import Source, Task, sum_over_targets
 from uniter.tasks.registry import register_task
 from uniter_data import Batch, ItmDataset, RowDataset
 from uniter_model import UniterForPretraining
-from uniter_model.objectives import match_scores
+from uniter_model.objectives import alignment_loss, label_loss, match_scores
 
 
 @register_task("itm")
@@ -20,10 +19,7 @@ class ItmTask(Task):
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         (scores, distances), targets = match_scores(model, batch), batch["targets"]
-        sums = {
-            "loss": F.cross_entropy(scores, targets, reduction="sum"),
-            "accuracy": (scores.argmax(1) == targets).sum(),
-        }
+        values = {"loss": label_loss(scores, targets), "accuracy": scores.argmax(1) == targets}
         if distances is not None:
-            sums["ot_loss"] = self.config.itm_ot_lambda * (distances * (2 * targets - 1)).sum()
-        return sums
+            values["ot_loss"] = self.config.itm_ot_lambda * alignment_loss(distances, targets)
+        return {name: sum_over_targets(value, batch) for name, value in values.items()}

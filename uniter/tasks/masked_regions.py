@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from uniter.tasks.base import Source, Task
+from uniter.tasks.base import Source, Task, sum_over_targets
 from uniter.tasks.registry import register_task
 from uniter_data import Batch, MrcDataset, MrfrDataset, RowDataset
 from uniter_model import UniterForPretraining
@@ -18,7 +18,7 @@ class MrfrTask(Task):
         return MrfrDataset(self.config.mrm_prob, source.txt_db, source.img_db)
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": model(batch, "mrfr").mean(1).sum()}
+        return {"loss": sum_over_targets(model(batch, "mrfr").mean(1), batch)}
 
 
 @register_task("mrc")
@@ -32,8 +32,8 @@ class MrcTask(Task):
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         scores, labels = model(batch, "mrc", compute_loss=False), batch["targets"]
         return {
-            "loss": self.region_losses(scores, labels, model.training).sum(),
-            "accuracy": (likeliest_class(scores) == likeliest_class(labels)).sum(),
+            "loss": sum_over_targets(self.region_losses(scores, labels, model.training), batch),
+            "accuracy": sum_over_targets(likeliest_class(scores) == likeliest_class(labels), batch),
         }
 
     def region_losses(self, scores: Tensor, labels: Tensor, training: bool) -> Tensor:

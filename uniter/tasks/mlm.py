@@ -6,6 +6,7 @@ from uniter.tasks.base import Source, Task
 from uniter.tasks.registry import register_task
 from uniter_data import Batch, BlindMlmDataset, MlmDataset, RowDataset
 from uniter_model import UniterForPretraining
+from uniter_model.objectives import word_loss
 
 
 class WordTask(Task):
@@ -14,7 +15,7 @@ class WordTask(Task):
     heads = ("cls",)
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
-        loss, correct = model.word_head.loss(model.uniter.encode(batch), batch["targets"])
+        loss, correct = word_loss(model, batch)
         return {"loss": loss.sum(), "accuracy": correct.sum()}
 
 

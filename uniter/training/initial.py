@@ -62,7 +62,9 @@ def build_model(
         model.word_head.pool_unseen(torch.tensor(seen, dtype=torch.long))
     model.uniter.encoder.recomputes = config.activation_checkpointing
     if config.compile:
-        model.uniter.encoder.compile_layers(config.train_batch_size)
+        model.uniter.encoder.compile_layers(
+            None if config.static_shapes else config.train_batch_size
+        )
     return model, _describe(model, data, start)
 
 

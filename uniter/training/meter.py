@@ -1,6 +1,7 @@
 """Training's running totals, read back from the device only for a log line or a save."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -24,6 +25,7 @@ class Meter:
         self.examples: dict[str, int] = {}  # by pair, since the run began
         self.skipped = 0  # updates lost to fp16 overflows
         self.grad_norm: float | None = None
+        self._padding: Counter[str] = Counter()  # under static_shapes, since the run began
 
     def record(self, update: Update, result: StepResult) -> None:
         self._pending.append((update, result))
@@ -54,25 +56,36 @@ class Meter:
                 self.skipped += 1
             else:
                 failures.append((update.step, 1, _not_finite("gradient", update, 0)))
+        paddings = [result.padding for _, result in self._pending]
         self._pending = []
 
-        gathered = self._engine.gather((own, min(failures, default=None)))
-        if first := min((failure for _, failure in gathered if failure), default=None):
+        gathered = self._engine.gather((own, paddings, min(failures, default=None)))
+        if first := min((failure for *_, failure in gathered if failure), default=None):
             with self._engine.together():
                 raise RunError(first[2])
-        for sums_of_rank, _ in gathered:
+        for sums_of_rank, paddings_of_rank, _ in gathered:
+            for padding in paddings_of_rank:
+                self._padding.update(padding)
             for name, added in sums_of_rank:
                 self.window.setdefault(name, Sums()).add(added)
+
+    def padding_figures(self) -> dict[str, float]:
+        """Nothing, unless the run has static shapes."""
+        if not (counts := self._padding):
+            return {}
+        share = counts["fillers"] / (counts["fillers"] + counts["tokens"])
+        return {"plain_batches": counts["plain_batches"], "filler_share": share}
 
     def state_dict(self) -> dict[str, Any]:
         window = {name: asdict(sums) for name, sums in self.window.items()}
         counters = {"examples": self.examples, "skipped": self.skipped, "grad_norm": self.grad_norm}
-        return {"window": window, **counters}
+        return {"window": window, "padding": dict(self._padding), **counters}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.window = {name: Sums(**sums) for name, sums in state["window"].items()}
         self.examples, self.skipped = dict(state["examples"]), state["skipped"]
         self.grad_norm = state["grad_norm"]
+        self._padding = Counter(state.get("padding", {}))
 
 
 def _not_finite(what: str, update: Update, batch_number: int) -> str:

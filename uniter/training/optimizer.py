@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from uniter.config.schema import TrainingConfig
 from uniter.hardware.device import Compute
+from uniter.hardware.graphs import Graphs, Stages
 from uniter_data import InputError
 
 _FINAL_RATE = 1e-8  # UNITER's rate where the linear decay reaches zero
@@ -24,7 +26,13 @@ def learning_rate(step: int, peak: float, warmup: int, total: int) -> float:
 class Optimizer:
     """A parameter without a gradient is left alone: no decay and no momentum."""
 
-    def __init__(self, model: nn.Module, config: TrainingConfig, compute: Compute) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: TrainingConfig,
+        compute: Compute,
+        graphs: Graphs | None = None,
+    ) -> None:
         self._config = config
         self._parameters = dict(model.named_parameters())
         # Biases and LayerNorm gains are the one-dimensional parameters.
@@ -35,8 +43,15 @@ class Optimizer:
             }
             for decays in (True, False)
         ]
-        self._inner = _build(groups, config)
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
+        # Only torch's fused optimizers take the rate, and skip an overflow, on the device.
+        is_fused = config.optim in ("adamw", "adam")
+        self._graphs = graphs if graphs and is_fused else Graphs()
+        self._inner = _build(groups, config)
+        dtype = torch.float32 if compute.is_gpu else torch.float64
+        self._rate = torch.zeros((), dtype=dtype, device=compute.device) if is_fused else None
+        self._stages: dict[tuple[tuple[int, int], ...], Stages] = {}
+        self._norm = torch.zeros((), device=compute.device)
 
     def rate_at(self, step: int) -> float:
         config = self._config
@@ -50,18 +65,40 @@ class Optimizer:
 
     def step(self, step: int) -> Tensor:
         """Apply and clear the gradients. Returns their norm, which is not finite on an overflow."""
+        rate = self.rate_at(step) if self._rate is None else self._rate.fill_(self.rate_at(step))
         for group in self._inner.param_groups:
-            group["lr"] = self.rate_at(step)
+            group["lr"] = rate
+        moving = {p: p.grad for p in self._parameters.values() if p.grad is not None}
+        norm = self._replay(moving) if self._graphs.captures else self._apply(list(moving))
+        for parameter in moving:
+            parameter.grad = None
+        return norm
+
+    def _apply(self, moving: list[nn.Parameter]) -> Tensor:
         self.scaler.unscale_(self._inner)
-        moving = [p for p in self._parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm([p.grad for p in moving], foreach=True)  # type: ignore[misc]
         if self._config.grad_norm > 0 and self._config.optim != "fused_lamb":
             nn.utils.clip_grads_with_norm_(moving, self._config.grad_norm, norm, foreach=True)
         self.scaler.step(self._inner)
         self.scaler.update()
-        for parameter in moving:
-            parameter.grad = None
         return norm
+
+    def _replay(self, moving: Mapping[nn.Parameter, Tensor]) -> Tensor:
+        """A graph for each set of parameters, and of the places where their gradients lie."""
+        key = tuple((id(parameter), grad.data_ptr()) for parameter, grad in moving.items())
+        if key not in self._stages:
+            self._stages[key] = Stages(self._graphs, [partial(self._apply_in_place, list(moving))])
+        # torch refuses to capture without this flag, and warns of any other step with it.
+        for group in self._inner.param_groups:
+            group["capturable"] = self._norm.is_cuda
+        self._stages[key].prepare()
+        for group in self._inner.param_groups:
+            group["capturable"] = False
+        self._stages[key].run(0)
+        return self._norm.clone()
+
+    def _apply_in_place(self, moving: list[nn.Parameter]) -> None:
+        self._norm.copy_(self._apply(moving))
 
     def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors by parameter name, and the rest in a form for JSON."""
@@ -85,6 +122,7 @@ class Optimizer:
             if steps:
                 group["step"] = steps
         self._inner.load_state_dict(saved)
+        self._stages = {}  # their graphs update the tensors that have just been replaced
         self.scaler.load_state_dict(rest["scaler"])
 
 

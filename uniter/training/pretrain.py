@@ -19,6 +19,7 @@ from uniter.training.handover import shared_checkpoint, shared_resume_state
 from uniter.training.initial import build_model
 from uniter.training.run_folder import PastRun, RunFolder, outcome_of
 from uniter.training.trainer import Trainer
+from uniter_model.kernels.choice import uses_triton
 
 WARMUP_SHARE = 0.05
 
@@ -109,6 +110,18 @@ def _announce(trainer: Trainer, past: PastRun) -> None:
         say(f"{pair.name}: {len(pair.dataset):,} examples")
     for note in trainer.data.notes():
         say(note)
+    if config.static_shapes:
+        _announce_static_shapes(trainer)
+
+
+def _announce_static_shapes(trainer: Trainer) -> None:
+    how = "replayed as CUDA graphs" if trainer.stepper.graphs.captures else "without CUDA graphs"
+    if trainer.compute.is_gpu and trainer.config.activation_checkpointing:
+        how += ", which activation_checkpointing rules out"
+    kernels = "Triton's" if uses_triton(trainer.compute.device, static=True) else "PyTorch's"
+    say(f"Static shapes, on {kernels} kernels, {how}:")
+    for name, plan in trainer.stepper.plans.items():
+        say(f"  {name}: {plan}")
 
 
 def _conclude(trainer: Trainer, was_finished: bool) -> None:

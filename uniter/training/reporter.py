@@ -40,6 +40,7 @@ class Reporter:
             return
         examples = sum(meter.examples.values())
         common = {"examples": examples, "grad_norm": meter.grad_norm, **figures}
+        common |= meter.padding_figures()
         if "loss_scale" in figures:
             common["skipped"] = meter.skipped
         losses = []
@@ -50,6 +51,8 @@ class Reporter:
                 self._log.write(_labels(step, "train", pair) | means | own | common)
                 losses.append(f"{pair.name} {means['loss']:.3f}")
         status = f"loss {', '.join(losses)}  {figures['tokens_per_s']:,.0f} tokens/s"
+        if common.get("plain_batches"):
+            status += f"  {common['plain_batches']:,} batches on the plain path"
         self._bar.set_status(status)
         if not self._bar.is_drawn:
             left = timedelta(seconds=round((self._total - step) * figures["seconds_per_update"]))

@@ -23,6 +23,8 @@ RECORD = "run.json"
 _LOG_SUFFIXES = (".log", ".out", ".err")
 _KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
 _BATCHES = "ranks × gradient_accumulation_steps"
+# For a run that is older than a key: the value that behaves as its release did.
+_BEFORE_THE_KEY = {"static_shapes": False}
 
 
 def outcome_of(config: TrainingConfig, world_size: int) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def outcome_of(config: TrainingConfig, world_size: int) -> dict[str, Any]:
         if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
     }
     outcome[_BATCHES] = outcome.pop("gradient_accumulation_steps") * world_size
+    # The shape alters the weights only through what dropout draws.
+    outcome["static_shapes"] = config.static_shapes and config.dropout > 0
     outcome["betas"] = list(config.betas)
     outcome["checkpoint"] = config.checkpoint and os.path.normpath(config.checkpoint)
     outcome["model_config"] = read_model_config(config.model_config).to_dict()
@@ -83,11 +87,11 @@ class RunFolder:
         if past.outcome is None:
             return
         before, now = past.outcome["num_train_steps"], outcome["num_train_steps"]
+        earlier = _BEFORE_THE_KEY | past.outcome
         differences = [
-            _difference(key, past.outcome[key], value)
+            _difference(key, earlier[key], value)
             for key, value in outcome.items()
-            if past.outcome.get(key, value) != value
-            and not (key == "num_train_steps" and now > before)
+            if earlier.get(key, value) != value and not (key == "num_train_steps" and now > before)
         ]
         if differences:
             raise InputError(

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from itertools import islice, tee
+from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -17,15 +17,20 @@ from uniter.hardware.device import Compute
 from uniter.hardware.loader import checked, load_batches, worker_count
 from uniter.hardware.throughput import Throughput
 from uniter.limits import ModelLimits
+from uniter.training.agreement import Loaded
 from uniter.training.data import RunData
 from uniter.training.meter import Meter
 from uniter.training.reporter import Reporter
 from uniter.training.signals import StopRequest
+from uniter.training.static.plans import plan_tasks
 from uniter.training.step import Stepper
 from uniter.training.streams import Positions, Update, plan_updates
 from uniter.training.validation import validate
 from uniter_data import Batch, InputError
 from uniter_model import UniterForPretraining
+from uniter_model.kernels.choice import uses_triton
+
+LoadedUpdate = tuple[Update, list[Batch | InputError], float]
 
 
 class Trainer:
@@ -40,12 +45,16 @@ class Trainer:
     ) -> None:
         self.config, self.data, self.description = config, data, description
         self.engine, self.compute = engine, compute
+        uses_triton(compute.device)  # refuses a wrong choice before anything is written
+        budget = config.train_batch_size
+        plans = plan_tasks(model.cpu(), data.train, budget) if config.static_shapes else None
         self.model = model.to(compute.device).train()
-        self.stepper = Stepper(self.model, config, engine, compute)
+        self.stepper = Stepper(self.model, config, engine, compute, plans)
         self.meter = Meter(engine, scales_loss=compute.precision == "fp16")
         self.run = Path(config.output_dir)
         self.step = 0
         self.positions: Positions = {}
+        self._upcoming: Loaded | None = None
 
     def load_state_dict(self, optimizer: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.step, self.positions = state["step"], state["positions"]
@@ -83,8 +92,16 @@ class Trainer:
             if saves or stop:
                 self.engine.on_main(lambda: self._save(reporter, val_loss))
 
-    def updates(self) -> Generator[tuple[Update, list[Batch | InputError], float], None, None]:
-        """Each update to come, this rank's batches for it, and the seconds they took."""
+    def updates(self) -> Generator[LoadedUpdate, None, None]:
+        """Each update to come, this rank's batches for it, and the seconds lost to loading."""
+        with closing(self._load_updates()) as loaded:
+            if self.engine.world_size == 1:
+                yield from loaded
+            for current, following in pairwise(chain(loaded, [None])):
+                self._upcoming = following and Loaded(following[0].pair.task, following[1])
+                yield cast(LoadedUpdate, current)
+
+    def _load_updates(self) -> Generator[LoadedUpdate, None, None]:
         config, engine = self.config, self.engine
         planned = plan_updates(
             self.data.train,
@@ -107,14 +124,14 @@ class Trainer:
         )
         with closing(loaded):
             for update in updates:
-                started = time.perf_counter()
+                started, is_idle = time.perf_counter(), self.compute.idle_test()
                 batches = list(islice(loaded, len(update.requests)))
-                yield update, batches, time.perf_counter() - started
+                yield update, batches, (time.perf_counter() - started) * is_idle()
 
     def train_step(self, update: Update, batches: list[Batch | InputError], stop: bool) -> bool:
         """Returns whether any rank was asked to stop."""
         task, seeds = update.pair.task, update.dropout_seeds
-        result = self.stepper.train_step(update.step, task, batches, seeds, stop)
+        result = self.stepper.train_step(update.step, task, batches, seeds, stop, self._upcoming)
         self.meter.record(update, result)
         self.step, self.positions = update.step, update.positions
         return result.stop

@@ -192,6 +192,7 @@ def load_extractor(settings: ExtractorSettings, device: torch.device | None = No
     if Path(settings.name).is_dir():  # so that it is found again from another folder
         settings = replace(settings, name=str(Path(settings.name).resolve()))
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each size of photograph
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -6,22 +6,46 @@ The plain form holds logits, log-probabilities and two gradients, each (N, V). T
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from uniter_model.embeddings import compute_dtype
-from uniter_model.linear import input_gradient, linear, weight_gradient
+from uniter_model.kernels.linear import compute_dtype, input_gradient, linear, weight_gradient
+
+_ALIGNMENT = 64
+
+
+def vocabulary_logits(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """hidden: (..., H). weight: (V, H). bias: (V,). Returns (..., V)."""
+    if not _needs_aligning(weight):
+        return linear(hidden, weight, bias)
+    return linear(hidden, *_aligned(weight, bias))[..., : len(bias)].contiguous()
 
 
 def vocabulary_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """hidden: (N, H). weight: (V, H). bias: (V,). targets: (N,).
+    """hidden: (N, H). weight: (V, H). bias: (V,). targets: (N,); a negative one is ignored.
 
     Returns the float32 loss (N,) and whether each target was the top guess (N,).
     """
-    dtype = compute_dtype(weight)
+    dtype, counts = compute_dtype(weight), targets >= 0
+    if _needs_aligning(weight):
+        weight, bias = _aligned(weight, bias)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _VocabularyLoss.apply(hidden.to(dtype), weight.to(dtype), bias.to(dtype), targets)
+        inputs = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
+        loss, correct = _VocabularyLoss.apply(*inputs, targets * counts)
+    return loss * counts, correct & counts
+
+
+def _needs_aligning(weight: Tensor) -> bool:
+    """A GPU's fast 16-bit products need aligned rows, and BERT's 28,996 words give none."""
+    return weight.is_cuda and compute_dtype(weight).itemsize == 2 and len(weight) % 8 > 0
+
+
+def _aligned(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """With added words whose probability is zero."""
+    added, dtype = -len(bias) % _ALIGNMENT, compute_dtype(weight)
+    return F.pad(weight.to(dtype), (0, 0, 0, added)), F.pad(bias, (0, added), value=-torch.inf)
 
 
 class _VocabularyLoss(torch.autograd.Function):

@@ -19,6 +19,12 @@ _CPU: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
 _MKL_IS_SLOW = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
 
 
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which a product with `weight` runs here."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
     """x: (N, in). weight: (out, in). bias: (out,). With `gelu`, that is applied to the result."""
     if not _suits_onednn(x, weight):

@@ -1,0 +1,28 @@
+"""Runs `uniter` as one rank: with the graphs' stand-in on a CPU, or sharing a node's only GPU."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from tests.gpu.tape import stand_in
+from uniter.cli.main import main
+from uniter.engines import exchange, launch
+
+
+def on_the_first_gpu(connect=launch.connect):
+    # NCCL refuses two ranks on one GPU only if it takes them for one host.
+    os.environ["NCCL_HOSTID"] = "host" + os.environ.get("HOROVOD_RANK", os.environ.get("RANK", ""))
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    engine = connect()
+    engine.local_rank = 0
+    return engine
+
+
+if __name__ == "__main__":
+    exchange.BUCKET_BYTES = 8192  # so that a small model has several
+    stand_in(pytest.MonkeyPatch())
+    if torch.cuda.device_count() == 1:
+        launch.connect = on_the_first_gpu
+    sys.exit(main(sys.argv[1:]))

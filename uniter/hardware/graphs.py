@@ -1,0 +1,81 @@
+"""Capturing work as CUDA graphs, so that one launch replaces a thousand."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from uniter.errors import RunError
+
+Work = Callable[[], None]
+
+
+class Graphs:
+    """The base class captures nothing: work runs from Python every time."""
+
+    captures = False
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """Everything that is captured, or that touches the same parameters, runs in here."""
+        yield
+
+    def capture(self, work: Work) -> Work:
+        """Without doing `work`, returns what repeats its operators on the same tensors."""
+        return work
+
+
+class CudaGraphs(Graphs):
+    """All graphs share their memory, so a result lasts only until other work is replayed."""
+
+    captures = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        # The default stream cannot be captured, and autograd remembers a parameter's stream.
+        outer = torch.cuda.current_stream()
+        self._stream.wait_stream(outer)
+        with torch.cuda.stream(self._stream):
+            yield
+        outer.wait_stream(self._stream)
+
+    def capture(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The loader's pinning thread calls CUDA too, which the default mode forbids.
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                work()
+        except RuntimeError as error:
+            raise RunError(
+                f"The update could not be captured as a CUDA graph ({error}). "
+                "Set static_shapes to false."
+            ) from error
+        return graph.replay
+
+
+def graphs_for(device: torch.device) -> Graphs:
+    return CudaGraphs(device) if device.type == "cuda" else Graphs()
+
+
+class Stages:
+    """Work in parts. Its first round runs from Python, as the warm-up that capturing needs.
+
+    That round is a real one, so nothing has to be undone.
+    """
+
+    def __init__(self, graphs: Graphs, parts: Sequence[Work]) -> None:
+        self._graphs, self._parts = graphs, list(parts)
+        self._is_warm = self.is_captured = False
+
+    def prepare(self) -> None:
+        """Call this before each round."""
+        if self._graphs.captures and self._is_warm and not self.is_captured:
+            self._parts = list(map(self._graphs.capture, self._parts))
+            self.is_captured = True
+
+    def run(self, number: int) -> None:
+        self._parts[number]()
+        self._is_warm |= number == len(self._parts) - 1

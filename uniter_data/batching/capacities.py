@@ -1,0 +1,88 @@
+"""Choosing a static shape that holds nearly every batch of the plan, and little more."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import torch
+
+from uniter_data.batching.packing import Batch
+from uniter_data.batching.plan import BUCKET_SIZE, plan_epoch
+from uniter_data.batching.static import Slot, StaticShape, token_count
+from uniter_data.datasets.base import RowDataset
+from uniter_data.randomness import derive_seed
+
+# Another batch exceeds the largest of this many about once in as many.
+_PLANNED_BATCHES = 1000
+_READ_BATCHES = 12
+_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The most that a dataset's planned batches take, which its lengths alone tell."""
+
+    tokens: int
+    rows: int
+    longest: int
+    samples: list[tuple[np.ndarray, int]]  # indices and seeds, from short rows to long
+
+
+def survey(dataset: RowDataset, budget: int) -> Survey:
+    """Depends on no run's seed or position, so every rank and every resumed run finds the same."""
+    planned: list[tuple[int, int, np.ndarray, int]] = []
+    for epoch in count():
+        seed = derive_seed("survey", epoch)
+        sizes = dataset.sizes(seed)
+        enough = BUCKET_SIZE + math.ceil(_PLANNED_BATCHES * budget / max(sizes.mean(), 1))
+        some = np.random.default_rng(seed).choice(len(sizes), min(enough, len(sizes)), False)
+        for indices in (some[batch] for batch in plan_epoch(sizes[some], budget, seed)):
+            planned.append((int(sizes[indices].max()), int(sizes[indices].sum()), indices, seed))
+        if len(planned) >= _PLANNED_BATCHES:
+            break
+    planned.sort(key=lambda batch: batch[:2])
+    longest, tokens, batches, seeds = zip(*planned)
+    chosen = np.linspace(0, len(planned) - 1, _READ_BATCHES).astype(int)
+    samples = [(batches[number], seeds[number]) for number in chosen]
+    return Survey(max(tokens), max(map(len, batches)), max(longest), samples)
+
+
+def shape_for(surveys: Sequence[Survey], samples: Sequence[Batch]) -> StaticShape:
+    """`samples` are the surveys' own, read and packed.
+
+    Tokens cost the most, and get no margin. All else is cheap, known only from the samples, and
+    gets a wide one.
+    """
+    first = max(samples, key=len)
+    samples = [batch for batch in samples if batch.keys() == first.keys()]
+    tokens = _round_up(max(*(s.tokens for s in surveys), *map(token_count, samples)) + 1)
+    rows = _round_up(max(*(s.rows for s in surveys), *(len(b["row_lens"]) for b in samples)) + 1)
+    longest = max(*(s.longest for s in surveys), *(batch["max_row_len"] for batch in samples))
+    # Tensors whose lengths agree in every sample share an axis, and so a capacity.
+    known = {
+        tuple(len(batch["row_lens"]) for batch in samples): rows,
+        tuple(map(token_count, samples)): tokens,
+    }
+    slots, maxima = {}, {}
+    for name, value in first.items():
+        values = [batch[name] for batch in samples]
+        if not torch.is_tensor(value):
+            maxima[name] = min(_with_margin(max(values)), longest) if any(values) else 0
+            continue
+        lens = tuple(map(len, values))
+        capacity = known.get(lens) or _with_margin(max(lens))
+        capacity = min(capacity, tokens) if max(lens) < tokens else capacity
+        spread = int(value.max()) + 1 if value.dtype == torch.long and value.numel() else 1
+        slots[name] = Slot(capacity, value.shape[1:], value.dtype, spread)
+    return StaticShape(tokens, slots, maxima | {"max_row_len": longest})
+
+
+def _with_margin(most: int) -> int:
+    """Four deviations of a count of random draws, and a tenth for what the samples missed."""
+    return _round_up(math.ceil(1.1 * most + 4 * math.sqrt(most)) + 1)
+
+
+def _round_up(size: int) -> int:
+    return -(-size // _MULTIPLE) * _MULTIPLE
