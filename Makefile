@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint horovod
+.PHONY: install demo test lint horovod triton gpu-check
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/uniter demo --output_dir $(DEMO_DIR)
 
-test: lint horovod
+test: lint horovod triton
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # mypy finds `model/` and `config/` under their installed names through these links.
@@ -24,6 +24,14 @@ lint: .venv/dev-installed
 # Status 3 means no compiler: the Horovod tests then skip, which CI does not allow.
 horovod: .venv/dev-installed
 	PYTHON=$(BIN)/python scripts/install_horovod.sh || { [ $$? = 3 ] && [ -z "$$CI" ]; }
+
+# A CUDA build of torch brings the Triton that it pins, so no extra may name one.
+triton: .venv/dev-installed
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet 'triton==3.9.*'
+
+# With GPU_PYTHON=python it checks an environment of your own, such as the Docker image's.
+gpu-check: $(if $(GPU_PYTHON),,triton)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(GPU_CHECK_FLAGS)
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

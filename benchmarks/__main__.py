@@ -2,15 +2,20 @@
 
 import argparse
 import platform
+import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import torch
 
 from benchmarks import (
     evaluation,
+    gpu,
+    kernels,
     loading,
     memory,
+    operators,
     preparing,
     quality,
     ranks,
@@ -26,6 +31,7 @@ BENCHMARKS = {
     "loading": loading.run,
     "eval": evaluation.run,
     "memory": memory.run,
+    "operators": operators.run,
     "scale": scale.run,
     "shards": shards.run,
     "ranks": ranks.run,
@@ -34,26 +40,47 @@ BENCHMARKS = {
     "extraction": preparing.extraction,
     "quality": quality.run,
 }
-ON_A_GPU = ["small", "base", "loading", "eval", "memory"]
+ON_A_GPU = {  # those that compile come last, as they take longest
+    "base": gpu.base,
+    "small": gpu.small,
+    "eval": evaluation.run,
+    "memory": memory.run,
+    "start": gpu.start,
+    "kernels": kernels.run,
+    "compiled": gpu.compiled,
+    "operators": operators.run,
+    "loading": loading.run,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
+    names = f"default: all of {', '.join(BENCHMARKS)}; on a GPU, {', '.join(ON_A_GPU)}"
+    parser.add_argument("names", nargs="*", help=names)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rehearse", action="store_true", help="the GPU's, shrunk, on a CPU")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    usual = ON_A_GPU if args.device == "cuda" or args.rehearse else BENCHMARKS
+    known = BENCHMARKS | usual
+    if unknown := set(args.names) - set(known):
+        parser.error(f"no benchmark is called {', '.join(unknown)} on this device")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads")
+    has_failed = False
     with tempfile.TemporaryDirectory() as folder:
-        setting = Setting(Path(folder), args.device, args.repeats)
-        for name in args.names or (ON_A_GPU if args.device == "cuda" else BENCHMARKS):
+        setting = Setting(Path(folder), args.device, args.repeats, args.rehearse)
+        for name in args.names or usual:
             print(f"\n{name}", flush=True)
-            for line in in_own_process(BENCHMARKS[name], setting):
+            try:
+                lines = in_own_process(known[name], setting)
+            except Exception as error:  # the others' figures are still worth having
+                traceback.print_exc()
+                lines, has_failed = [f"failed: {error!r}"], True
+            for line in lines:
                 print(f"  {line}", flush=True)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """`eval-mlm` with the image, against the peer on padded batches. Both include loading."""
 
+import os
+
 import numpy as np
 
 from benchmarks.data import FEATURE_WIDTH, databases
@@ -14,19 +16,23 @@ from uniter.hardware.loader import to_device
 from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb, mlm_eval_collate
 from uniter_data.batching.plan import plan_in_order
 from uniter_model import UniterForPretraining
+from uniter_model.kernels.choice import VARIABLE, triton_obstacle
 
 BUDGET = 10240
 
 
 def run(setting: Setting) -> list[str]:
     compute, config = choose_compute(Engine()), read_model_config("small")
-    txt_path, img_path = databases(setting, images=400 if setting.is_gpu else 20)
+    if setting.is_gpu and not triton_obstacle(compute.device):
+        os.environ.setdefault(VARIABLE, "triton")
+    images, workers = (400, 8) if setting.is_gpu else (2 if setting.rehearses else 20, 0)
+    txt_path, img_path = databases(setting, images)
     dataset = MlmEvalDataset(TxtTokLmdb(txt_path, -1), DetectFeatLmdb(img_path))
     model = UniterForPretraining(config, FEATURE_WIDTH).to(compute.device).eval()
     peer = Peer(config, FEATURE_WIDTH).to(compute.device).eval()
 
     def ours() -> None:
-        list(score_chunks([Condition("image", model, dataset)], BUDGET, Engine(), compute, 0))
+        list(score_chunks([Condition("image", model, dataset)], BUDGET, Engine(), compute, workers))
 
     def theirs() -> None:
         for indices in plan_in_order(np.arange(len(dataset)), dataset.sizes(0), BUDGET):

@@ -21,6 +21,7 @@ class Setting:
     folder: Path  # for made-up data, shared by the benchmarks of a run
     device: str
     repeats: int
+    rehearses: bool = False  # the GPU's benchmarks on a CPU, shrunk, to check that they run
 
     @property
     def is_gpu(self) -> bool:

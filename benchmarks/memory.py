@@ -19,7 +19,7 @@ def run(setting: Setting) -> list[str]:
     contenders = ("peer", "ours", "checkpointed")
     rounds = [
         [in_own_process(_peak, setting, name) for name in contenders]
-        for _ in range(setting.repeats)
+        for _ in range(1 if setting.is_gpu else setting.repeats)  # a GPU's count is exact
     ]
     peer, ours, checkpointed = zip(*rounds)
     return [
@@ -31,10 +31,12 @@ def run(setting: Setting) -> list[str]:
 def _peak(setting: Setting, contender: str) -> float:
     budget = 10240 if setting.is_gpu else 2560
     options = {"n_workers": 0, "activation_checkpointing": contender == "checkpointed"}
-    config = mlm_config(*databases(setting), "base", train_batch_size=budget, **options)
+    options["static_shapes"] = setting.is_gpu
+    size, budget = ("tiny", 512) if setting.rehearses else ("base", budget)
+    config = mlm_config(*databases(setting), size, train_batch_size=budget, **options)
     if contender == "peer":  # with the default allocator, which gives memory back soonest
         compute = Compute(torch.device(setting.device), "bf16" if setting.is_gpu else "fp32")
-        peer = PeerTrainer(read_model_config("base"), FEATURE_WIDTH, compute)
+        peer = PeerTrainer(read_model_config(size), FEATURE_WIDTH, compute)
         updates = plan_updates(RunData(config).train, budget=budget, seed=config.seed)
         for _, update in zip(range(UPDATES), updates):
             peer.train([padded_batch(update.pair.dataset, update.requests[0], compute)])

@@ -39,9 +39,13 @@ class Ours:
         figures = self._throughput.report()
         return figures | {"seconds": figures["seconds_per_update"] * updates}
 
-    def same_batches_padded(self) -> list[Batch]:
+    def same_batches_padded(self, most: int | None = None) -> list[Batch]:
         compute = self.trainer.compute
-        return [padded_batch(u.pair.dataset, u.requests[0], compute) for u in self.done]
+        return [padded_batch(u.pair.dataset, u.requests[0], compute) for u in self.done[:most]]
+
+    def close(self) -> None:
+        """Ends the loader's workers."""
+        self._updates.close()
 
     def peer(self, compiled: bool = False) -> PeerTrainer:
         model = self.trainer.model
@@ -49,11 +53,11 @@ class Ours:
 
 
 def small(setting: Setting) -> list[str]:
-    return _on_gpu(setting, "small") if setting.is_gpu else _on_cpu(setting, "small", 10240)
+    return _on_cpu(setting, "small", 10240)
 
 
 def base(setting: Setting) -> list[str]:
-    return _on_gpu(setting, "base") if setting.is_gpu else _on_cpu(setting, "base", 2560)
+    return _on_cpu(setting, "base", 2560)
 
 
 def _on_cpu(setting: Setting, size: str, budget: int) -> list[str]:
@@ -66,16 +70,6 @@ def _on_cpu(setting: Setting, size: str, budget: int) -> list[str]:
             "the peer when it is given our allocator settings": _timed(ours.peer()),
         }
         return _compare(ours, peers, updates=1, warm_ups=2, repeats=setting.repeats)
-
-
-def _on_gpu(setting: Setting, size: str) -> list[str]:
-    lines = []
-    for compiled in (False, True):
-        ours = Ours(mlm_config(*databases(setting), size, n_workers=8, compile=compiled))
-        peers = {"the peer" + ", both compiled" * compiled: _timed(ours.peer(compiled))}
-        # A round must be long enough to meet every shape.
-        lines += _compare(ours, peers, updates=100, warm_ups=1, repeats=setting.repeats)
-    return lines
 
 
 def _timed(peer: PeerTrainer) -> Timer:

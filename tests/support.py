@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from uniter_data import DetectFeatLmdbWriter, TxtTokLmdbWriter, Vocabulary
 
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BIN = Path(sys.executable).parent
+BIN = Path(sysconfig.get_path("scripts"))
 PRETRAIN = ROOT / "scripts" / "pretrain.py"
 PLAIN_VOCABULARY = Vocabulary("plain", cls=2, sep=3, mask=4, unk=1, pad=0, v_range=(5, 99), size=99)
 

@@ -1,5 +1,6 @@
 """Capturing work as CUDA graphs, so that one launch replaces a thousand."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -43,7 +44,8 @@ class CudaGraphs(Graphs):
         outer.wait_stream(self._stream)
 
     def capture(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an earlier run's graphs would end the capture
         try:
             # The loader's pinning thread calls CUDA too, which the default mode forbids.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
@@ -53,6 +55,9 @@ class CudaGraphs(Graphs):
                 f"The update could not be captured as a CUDA graph ({error}). "
                 "Set static_shapes to false."
             ) from error
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
 

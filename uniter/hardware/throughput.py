@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -23,23 +24,31 @@ _GPU_PEAKS = {
     "H200": 989e12,
     "A100": 312e12,
 }
+_PEAK_SECONDS = 0.25
 
 
 def peak_flops(compute: Compute) -> float:
-    """From the data sheet of a known GPU, and otherwise the best of a few matrix products."""
+    """From the data sheet of a known GPU, and otherwise the best of many matrix products."""
     if compute.is_gpu and compute.precision != "fp32":
         name = torch.cuda.get_device_name(compute.device)
         for known, peak in _GPU_PEAKS.items():
             if known in name:
                 return peak
-    size, dtype = (8192, compute.dtype) if compute.is_gpu else (1024, torch.float32)
-    matrix = torch.ones(size, size, dtype=dtype, device=compute.device)
-    best = float("inf")
-    for _ in range(6):
-        started = time.perf_counter()
-        float(linear(matrix, matrix, matrix[0])[0, 0])
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+    return _measured_peak(compute, torch.get_num_threads())
+
+
+@cache
+def _measured_peak(compute: Compute, threads: int) -> float:
+    """Short products fit between a shared machine's interruptions, which long ones all meet."""
+    sizes, dtype = ([8192], compute.dtype) if compute.is_gpu else ([512, 1024], torch.float32)
+    best = 0.0
+    for size in sizes:
+        matrix = torch.ones(size, size, dtype=dtype, device=compute.device)
+        tries, end = 0, time.perf_counter() + _PEAK_SECONDS
+        while (started := time.perf_counter()) < end or tries < 3:
+            float(linear(matrix, matrix, matrix[0])[0, 0])
+            best, tries = max(best, 2 * size**3 / (time.perf_counter() - started)), tries + 1
+    return best
 
 
 def training_flops(model: UniterForPretraining, batch: Batch, predicts_words: bool) -> float:

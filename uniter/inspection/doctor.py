@@ -51,6 +51,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
     yield Finding("torch", f"{torch.__version__}, {torch.get_num_threads()} threads")
     yield from _gpus()
+    yield _triton()
     yield _horovod()
     yield _apex()
     yield _shared_memory()
@@ -61,6 +62,8 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("CUDA", "not in this torch", "To use GPUs, install a CUDA build of torch.")
     else:
         yield Finding("CUDA", torch.version.cuda)
+        if torch.distributed.is_nccl_available():
+            yield Finding("NCCL", ".".join(map(str, torch.cuda.nccl.version())))
     if not torch.cuda.is_available():
         fix = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; in Docker, pass `--gpus all`."
         yield Finding("GPUs", "none; training runs on the CPU", fix if torch.version.cuda else "")
@@ -70,6 +73,13 @@ def _gpus() -> Iterator[Finding]:
         yield Finding(
             f"GPU {number}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {precision}"
         )
+
+
+def _triton() -> Finding:
+    if importlib.util.find_spec("triton") is None:
+        fix = "static_shapes is slower without it: install the version that this torch names."
+        return Finding("Triton", "not installed", fix * torch.cuda.is_available())
+    return Finding("Triton", importlib.import_module("triton").__version__)
 
 
 def _horovod() -> Finding:

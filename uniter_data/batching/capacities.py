@@ -18,6 +18,7 @@ from uniter_data.randomness import derive_seed
 _PLANNED_BATCHES = 1000
 _READ_BATCHES = 12
 _MULTIPLE = 8
+_TOKEN_MARGIN = 1.02  # for data that does not fill the budget
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,14 @@ def survey(dataset: RowDataset, budget: int) -> Survey:
     longest, tokens, batches, seeds = zip(*planned)
     chosen = np.linspace(0, len(planned) - 1, _READ_BATCHES).astype(int)
     samples = [(batches[number], seeds[number]) for number in chosen]
-    return Survey(max(tokens), max(map(len, batches)), max(longest), samples)
+    most = min(budget, math.ceil(_TOKEN_MARGIN * max(tokens)))
+    return Survey(most, max(map(len, batches)), max(longest), samples)
 
 
 def shape_for(surveys: Sequence[Survey], samples: Sequence[Batch]) -> StaticShape:
     """`samples` are the surveys' own, read and packed.
 
-    Tokens cost the most, and get no margin. All else is cheap, known only from the samples, and
+    Tokens cost the most, and get little margin. All else is cheap, known only from the samples, and
     gets a wide one.
     """
     first = max(samples, key=len)
