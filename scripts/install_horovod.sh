@@ -5,22 +5,38 @@
 #   UNITER_CACHE            where wheels are kept (default: ~/.cache/uniter-pretrain)
 #   HOROVOD_GPU_OPERATIONS  set to NCCL for a GPU build; other HOROVOD_* variables pass through
 #
+# A Horovod that loads and has what is asked for stays, unless --force is given.
 # Exits with status 3 when a build is needed and there is no C++ compiler.
 set -euo pipefail
 
 version=0.28.1
 python=${PYTHON:-python}
 cache=${UNITER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/uniter-pretrain}
+operations=$(tr '[:lower:]' '[:upper:]' <<<"${HOROVOD_GPU_OPERATIONS:-}")
+case $operations in
+    NCCL) export HOROVOD_GPU_OPERATIONS=NCCL ;;
+    "") ;;
+    *) echo "HOROVOD_GPU_OPERATIONS must be NCCL, or unset for a CPU build." >&2 && exit 2 ;;
+esac
 
 # The extension only loads in the torch and Python that it was compiled for.
 target=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
 print(m.version("torch"), sys.implementation.cache_tag, sysconfig.get_platform(), sep="-")')
-wheel_dir=$cache/horovod-$version-torch$target-${HOROVOD_GPU_OPERATIONS:-cpu}
+wheel_dir=$cache/horovod-$version-torch$target-${operations:-cpu}
 
 patch_source() {
     # Gloo needs C++17 to link, and torch's headers need C++20.
     sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' CMakeLists.txt
     sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' horovod/torch/CMakeLists.txt
+    # From g++ 13 on, the standard headers no longer bring these in by the way.
+    sed -i '0,/^#include </s//#include <string>\n&/' horovod/common/group_table.h
+    sed -i '0,/^#include </s//#include <stdexcept>\n&/' horovod/common/common.h
+}
+
+has_what_was_asked() {
+    "$python" -c 'import sys, horovod.torch as hvd
+if not hvd.gloo_built() or (sys.argv[1] == "NCCL" and not hvd.nccl_built()):
+    sys.exit(f"Gloo: {bool(hvd.gloo_built())}, NCCL: {bool(hvd.nccl_built())}")' "$operations"
 }
 
 # Link the NCCL that torch loads. A pip wheel has it only under its versioned name.
@@ -37,6 +53,10 @@ build_wheel() {
     if ! command -v "${CXX:-c++}" >/dev/null; then
         echo "Horovod needs a C++ compiler: install g++ and run $0 again." >&2
         exit 3
+    fi
+    if [ -n "$operations" ] && ! "$python" -c 'import torch; exit(not torch.version.cuda)'; then
+        echo "NCCL needs a CUDA build of torch: install one, and run $0 again." >&2
+        exit 2
     fi
     echo "Building Horovod $version (about six minutes on two cores) into $wheel_dir"
     "$python" -m pip install --quiet setuptools wheel packaging
@@ -57,7 +77,7 @@ build_wheel() {
     if [ -x "${CUDA_HOME:=/usr/local/cuda}/bin/nvcc" ]; then
         export CUDA_HOME HOROVOD_CUDA_HOME=${HOROVOD_CUDA_HOME:-$CUDA_HOME}
     fi
-    if [ "${HOROVOD_GPU_OPERATIONS:-}" = NCCL ] && [ -z "${HOROVOD_NCCL_HOME:-}" ]; then
+    if [ -n "$operations" ] && [ -z "${HOROVOD_NCCL_HOME:-}" ]; then
         use_nccl_of_torch
     fi
 
@@ -70,11 +90,15 @@ build_wheel() {
     mv -T "$work/wheel" "$wheel_dir"
 }
 
-[ -d "$wheel_dir" ] || build_wheel
-"$python" -m pip install --quiet "$wheel_dir"/horovod-*.whl
-if ! "$python" -c 'import horovod.torch as hvd; hvd.init' 2>/dev/null; then
-    # A Horovod of the same version, built for another torch, was already installed.
+if [ "${1:-}" = --force ] || ! has_what_was_asked 2>/dev/null; then
+    [ -d "$wheel_dir" ] || build_wheel
+    # Every build has the same version, so pip would keep whichever is there.
     "$python" -m pip install --quiet --force-reinstall --no-deps "$wheel_dir"/horovod-*.whl
-    "$python" -c 'import horovod.torch as hvd; hvd.init'
+    "$python" -m pip install --quiet "$wheel_dir"/horovod-*.whl
+    if ! has_what_was_asked; then
+        echo "The Horovod in $wheel_dir does not load, or lacks ${operations:-Gloo}." >&2
+        echo "Mend the cause above, remove that folder, and run $0 again." >&2
+        exit 1
+    fi
 fi
-echo "Horovod $version is installed."
+echo "Horovod $version is installed${operations:+, with NCCL}."
