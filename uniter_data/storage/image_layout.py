@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uniter_data.errors import InputError
+from uniter_data.errors import InputError, check_readable
 
 _COMPRESSED = "_compressed"
 
@@ -50,6 +50,9 @@ def find_lmdb(img_dir: Path, rule: RegionRule, compress: bool | None) -> tuple[P
     """The LMDB folder to open, and the rule that holds for it."""
     if not img_dir.is_dir():
         raise InputError(f"The image database {img_dir} is not a folder. Check the path.")
+    for name in (rule.folder_name, "all"):
+        for folder in img_dir.glob(f"{name}*"):
+            check_readable(folder)
     suffixes = {None: ["", _COMPRESSED], False: [""], True: [_COMPRESSED]}[compress]
     wanted = [name + suffix for name in (rule.folder_name, "all") for suffix in suffixes]
     present = sorted(file.parent.name for file in img_dir.glob("*/data.mdb"))

@@ -71,7 +71,8 @@ class DetectFeatLmdbWriter:
         progress, journal = self._stage.path / _PROGRESS, self._stage.path / _JOURNAL
         description = json.dumps(settings)
         if self._job and journal.exists() and progress.read_text() == description:
-            whole_lines = journal.read_bytes().rpartition(b"\n")[0].splitlines(keepends=True)
+            written = journal.read_bytes().partition(b"\0")[0]  # a power cut leaves NULs
+            whole_lines = written.rpartition(b"\n")[0].splitlines(keepends=True)
             for line in whole_lines:
                 self._widths, counts = json.loads(line)
                 self._counts.update(counts)

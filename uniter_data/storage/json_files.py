@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import ijson
 
-from uniter_data.errors import InputError
+from uniter_data.errors import PERMISSION_FIX, InputError
 
 
 @contextmanager
@@ -20,7 +20,9 @@ def json_stream(path: Path) -> Iterator[IO[bytes]]:
             if file.read(3) != codecs.BOM_UTF8:
                 file.seek(0)
             yield file
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+    except PermissionError:
+        raise InputError(f"{path} may not be read. {PERMISSION_FIX}") from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     except (json.JSONDecodeError, ijson.JSONError, UnicodeDecodeError, RecursionError) as error:
         cause = str(error).splitlines()[0]

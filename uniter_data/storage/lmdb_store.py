@@ -8,17 +8,18 @@ from typing import Any
 
 import lmdb
 
-from uniter_data.errors import InputError
+from uniter_data.errors import InputError, check_readable
 
 MAX_KEY_BYTES = 511  # LMDB's own limit
 _COMMIT_BYTES = 16 << 20
 
 
 class _Handle:
-    """One open environment. py-lmdb allows a process only one for each path."""
+    """One open environment. py-lmdb allows a process only one for each file, by any path."""
 
     def __init__(self, folder: Path) -> None:
-        file = folder / "data.mdb"
+        self.folder, file = folder, folder / "data.mdb"
+        check_readable(file)
         try:
             self.env = lmdb.open(str(folder), readonly=True, lock=False, readahead=False)
         except lmdb.Error as error:
@@ -26,7 +27,6 @@ class _Handle:
                 f"{file} cannot be opened ({error}). Copy it again, or rebuild the database."
             ) from None
         status = file.stat()
-        self.inode = status.st_ino
         # Reading past the end of a mapped file would kill the process with SIGBUS.
         expected = (self.env.info()["last_pgno"] + 1) * self.env.stat()["psize"]
         if status.st_size < expected:
@@ -43,7 +43,7 @@ class _Handle:
         self.env.close()
 
 
-_handles: weakref.WeakValueDictionary[Path, _Handle] = weakref.WeakValueDictionary()
+_handles: weakref.WeakValueDictionary[tuple[int, int], _Handle] = weakref.WeakValueDictionary()
 
 
 def _close_inherited_handles() -> None:
@@ -59,11 +59,15 @@ def _shared_handle(folder: Path) -> _Handle:
     file = folder / "data.mdb"
     if not file.is_file():
         raise InputError(f"{file} does not exist. Check the path, or copy the database again.")
-    handle = _handles.get(folder)
-    if handle is not None and handle.inode != file.stat().st_ino:
-        handle.close()  # the database was replaced
+    status = file.stat()
+    identity = status.st_dev, status.st_ino
+    for other_identity, other in list(_handles.items()):
+        if other.folder == folder and other_identity != identity:
+            other.close()  # the database was replaced
+            del _handles[other_identity]
+    handle = _handles.get(identity)
     if handle is None or not handle.is_open:
-        handle = _handles[folder] = _Handle(folder)
+        handle = _handles[identity] = _Handle(folder)
     return handle
 
 

@@ -1,14 +1,13 @@
 """Building files and folders beside their target, then renaming them into place."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
-from uniter_data.errors import InputError
+from uniter_data.errors import InputError, check_readable
+from uniter_data.storage.locks import lock
 from uniter_data.storage.ownership import (
     FolderKind,
     Inputs,
@@ -21,18 +20,6 @@ from uniter_data.storage.ownership import (
 UNFINISHED = "UNFINISHED"
 
 
-def lock(path: Path, busy_message: str) -> IO[str]:
-    """Hold `path` until the returned file is closed or the process dies."""
-    file = path.open("a")
-    try:
-        # Unlike flock, lockf is not inherited by loader workers that outlive a killed parent.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        file.close()
-        raise InputError(busy_message) from None
-    return file
-
-
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -42,6 +29,7 @@ def sync(path: Path) -> None:
 
 
 def check_finished(folder: Path) -> None:
+    check_readable(folder)
     if (folder / UNFINISHED).exists():
         raise InputError(f"{folder} is unfinished. Run the command that writes it again.")
 
