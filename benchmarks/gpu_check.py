@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import torch
 
 from uniter.inspection.doctor import examine
@@ -19,7 +20,7 @@ from uniter.reports.pages import REPORT, write_page
 from uniter.terminal import say, say_error
 
 ROOT = Path(__file__).parent.parent
-_NEEDED = ("hypothesis", "msgpack_numpy", "psutil", "pytest", "xdist")
+_NEEDED = ("hypothesis", "msgpack_numpy", "pytest", "xdist")
 TARGETS = {  # for an H100
     "base": "mlm 2× the peer, 40% of the peak, under 5% waiting; the mix 0.85× mlm",
     "small": "4× the peer",
@@ -40,8 +41,6 @@ class Result:
 
 def run_for(seconds: float, command: list[str], log: Path, env: dict[str, str]) -> bool:
     """Whether `command` ended in time. If not, all its processes are killed."""
-    import psutil
-
     with log.open("w") as file, log.with_suffix(".err").open("w") as errors:
         process = psutil.Popen(command, stdout=file, stderr=errors, cwd=ROOT, env=env)
     try:

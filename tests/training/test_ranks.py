@@ -161,7 +161,7 @@ def test_two_hosts_give_the_weights_of_two_local_ranks(two_hosts, make_mixed, un
                 "--config",
                 config,
             ],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "eth7", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"NCCL_SOCKET_IFNAME": "^lo", "CUDA_VISIBLE_DEVICES": ""},
         )
         for rank, name in enumerate(two_hosts)
     ]

@@ -1,9 +1,11 @@
+import errno
 import multiprocessing
 import os
 import random
 import re
 import resource
 import signal
+import subprocess
 import sys
 import time
 
@@ -24,6 +26,7 @@ from tests.support import (
     write_json,
 )
 from tests.training.processes import all_gone, last_step, log_without_timing, running, wait_until
+from uniter.checkpoints import folder as folder_module
 from uniter.checkpoints.folder import checkpoints_of
 from uniter.cli.main import main
 from uniter.limits import evenly_spaced
@@ -178,6 +181,63 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(
     printed = cli("pretrain", "--config", make_mixed())
     assert "step_30 is damaged" in printed and file in printed and "step_25" in printed
     assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["model.safetensors", "optimizer.safetensors", "state.json", "config.json", "SHA256SUMS"],
+)
+def test_a_flipped_bit_and_a_power_cut_change_nothing(cli, make_mixed, unbroken, tmp_path, file):
+    run = writable_copy(unbroken, tmp_path / "run")
+    flip_a_bit(run / "checkpoints/step_30" / file)
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 3' + "\0" * 5000 + '0}\n{"st' + "\0" * 99)
+    printed = cli("pretrain", "--config", make_mixed())
+    assert "step_30 is damaged" in printed and "step_25" in printed
+    assert (run / "checkpoints/step_30.damaged").is_dir()
+    assert_same_run(run, unbroken)
+
+
+def flip_a_bit(file):
+    """In its last digit, which leaves every one of these formats readable."""
+    content = bytearray(file.read_bytes())
+    content[max(map(content.rfind, b"0123456789"))] ^= 1
+    file.write_bytes(content)
+
+
+def test_altered_weights_are_not_evaluated(refused, trained, corpus, tmp_path):
+    folder = writable_copy(trained / "checkpoints/step_500", tmp_path / "moved")
+    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=folder, check=True)
+    flip_a_bit(folder / "model.safetensors")
+    data = ["--txt_db", corpus / "val_db", "--output_dir", tmp_path / "out"]
+    for checkpoint in (folder, folder / "model.safetensors"):
+        assert "checksum" in refused("eval-mlm", "--checkpoint", checkpoint, *data)
+
+
+def test_training_goes_on_during_a_save_and_does_not_alter_it(
+    cli, make_mixed, unbroken, monkeypatch, tmp_path
+):
+    run, real_save_file = tmp_path / "run", folder_module.save_file
+
+    def late_save_file(tensors, path, *metadata):
+        if "step_20" in str(path):
+            wait_until(lambda: last_step(run) >= 24)
+        real_save_file(tensors, path, *metadata)
+
+    monkeypatch.setattr(folder_module, "save_file", late_save_file)
+    cli("pretrain", "--config", make_mixed())
+    sums = [(each / "checkpoints/step_20/SHA256SUMS").read_text() for each in (run, unbroken)]
+    assert sums[0] == sums[1]
+
+
+def test_a_failed_write_stops_the_run_at_once(refused, make_config, monkeypatch, tmp_path):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(folder_module, "save_file", full_disk)
+    config = make_config(num_train_steps=200, save_steps=100, log_steps=1)
+    assert "step_100 could not be saved" in refused("pretrain", "--config", config, status=1)
+    assert last_step(tmp_path / "run") < 150 and not os.listdir(tmp_path / "run/checkpoints")
 
 
 def test_a_failed_save_keeps_the_checkpoint_before(

@@ -11,9 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from uniter.checkpoints.checksums import CHECKSUMS, altered_file, write_checksums
 from uniter.errors import RunError
 from uniter.terminal import warn
 from uniter_data import InputError, RegionRule, Vocabulary
+from uniter_data.errors import check_readable
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind
 from uniter_data.storage.staging import staged_folder
@@ -26,7 +28,7 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
 _CHECKPOINT = FolderKind(
     "a checkpoint",
-    rf"(model|optimizer)\.safetensors|(config|state)\.json|{TOKENIZER_FILES}",
+    rf"(model|optimizer)\.safetensors|(config|state)\.json|{CHECKSUMS}|{TOKENIZER_FILES}",
     stamped=CONFIG,
     required=WEIGHTS,
 )
@@ -77,35 +79,47 @@ def write_checkpoint(
     description: Description,
     optimizer: Mapping[str, Tensor],
     state: Mapping[str, Any],
+    weights: Mapping[str, Tensor] | None = None,
 ) -> None:
+    """`weights` are a copy of the model's, for a model that trains on meanwhile."""
     try:
         with staged_folder(folder, overwrite=True) as stage:
-            save_file(standalone_weights(model), stage / WEIGHTS, {"format": "pt"})
+            save_file(dict(weights or standalone_weights(model)), stage / WEIGHTS, {"format": "pt"})
             save_file(dict(optimizer), stage / OPTIMIZER)
             description.write(stage, model)
             sizes = {name: (stage / name).stat().st_size for name in (WEIGHTS, OPTIMIZER, CONFIG)}
             sizes |= {file.name: file.stat().st_size for file in stage.glob("tokenizer*")}
             write_json(stage / STATE, {"format_version": FORMAT_VERSION, **state, "files": sizes})
+            write_checksums(stage, [*sizes, STATE])
             for name in (WEIGHTS, OPTIMIZER):  # safetensors makes its files private
                 shutil.copymode(stage / CONFIG, stage / name)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"{folder} could not be saved ({error}). Earlier checkpoints are intact. Free some "
-            "disk space and run the same command again to continue from the newest."
+            "disk space or make it writable, and run the same command to continue from the newest."
         ) from None
 
 
 def damage(folder: Path) -> str | None:
-    """Why a checkpoint is not whole, if it is not."""
+    """Why a checkpoint is not whole, if it is not. This reads all of it."""
+    if problem := _missing_part(folder):
+        return problem
+    altered = altered_file(folder, STATE)
+    return altered and f"{altered} does not match its checksum"
+
+
+def _missing_part(folder: Path) -> str | None:
+    check_readable(folder)  # what we may not read is not damaged
+    check_readable(folder / STATE)
     try:
-        sizes = read_json_map(folder / STATE)["files"]
-    except (InputError, KeyError):
+        sizes = dict(read_json_map(folder / STATE)["files"])
+    except (InputError, KeyError, TypeError, ValueError):
         return f"{STATE} is missing or truncated"
     for name, size in sizes.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
         if (found := (folder / name).stat().st_size) != size:
-            return f"{name} is truncated or altered: {found:,} of {size:,} bytes"
+            return f"{name} is truncated or altered: {found} of {size} bytes"
     return None
 
 
@@ -117,7 +131,7 @@ def checkpoints_of(run: Path) -> list[Path]:
 
 def prune(run: Path, keep: int) -> None:
     """Remove all but the newest `keep` whole checkpoints and the one that validated best."""
-    whole = [folder for folder in checkpoints_of(run) if damage(folder) is None]
+    whole = [folder for folder in checkpoints_of(run) if _missing_part(folder) is None]
     losses = {folder: read_json_map(folder / STATE).get("val_loss") for folder in whole}
     validated = {folder: loss for folder, loss in losses.items() if loss is not None}
     best = min(validated, key=validated.__getitem__, default=None)

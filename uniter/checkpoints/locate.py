@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from uniter.checkpoints.checksums import CHECKSUMS, altered_file
 from uniter.checkpoints.folder import (
     CHECKPOINTS,
     CONFIG,
+    STATE,
     WEIGHTS,
     Description,
     checkpoints_of,
@@ -43,10 +45,14 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         path = _download(str(name))
     if path.is_file():
         is_ours = path.name in _WEIGHTS_FILES and (path.parent / CONFIG).is_file()
+        if path.name == WEIGHTS:
+            _check_weights(path.parent)
         description = _describe(path.parent, str(name)) if is_ours else Description()
         return Checkpoint(path, read_weights(path), description)
     if (path / CHECKPOINTS).is_dir():
         path = _newest_whole(path)
+    else:
+        _check_weights(path)
     file = next((path / file for file in _WEIGHTS_FILES if (path / file).is_file()), None)
     if file is None or not (path / CONFIG).is_file():
         raise InputError(
@@ -66,6 +72,14 @@ def _describe(folder: Path, name: str) -> Description:
         description.vocabulary = Vocabulary.load(folder)
         description.vocabulary.name = name
     return description
+
+
+def _check_weights(folder: Path) -> None:
+    if (folder / WEIGHTS).is_file() and (altered := altered_file(folder, STATE, [WEIGHTS])):
+        raise InputError(
+            f"{folder / altered} does not match its checksum. Copy it again or name another "
+            f"checkpoint; if you changed it yourself, remove {CHECKSUMS}."
+        )
 
 
 def _newest_whole(run: Path) -> Path:

@@ -45,12 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
         parsers[name].error(f"unknown argument {unknown[0]}.{hint}")
 
-    from uniter.errors import EXPECTED_ERRORS, error_message, exit_status
+    from uniter.errors import EXPECTED_ERRORS, error_message, exit_status, memory_failures
     from uniter.terminal import say_error
 
     skip_collection_at_exit()
     try:
-        return command.run(args) or 0
+        with memory_failures():
+            return command.run(args) or 0
     except EXPECTED_ERRORS as error:
         say_error(error_message(error))
         return exit_status(error)

@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
         from uniter.config.files import load_config
         from uniter.engines.launch import launched
+        from uniter.errors import EXPECTED_ERRORS
         from uniter.training.pretrain import pretrain
 
     overrides = {name: value for name, value in vars(args).items() if name != "config"}
@@ -39,8 +40,13 @@ def run(args: argparse.Namespace) -> None:
         if name in overrides and isinstance(overrides[name][0], list):  # given as one JSON list
             overrides[name] = overrides[name][0]
     with launched() as engine:
-        with engine.together():
+        try:
             config = load_config(args.config, overrides)
+        except EXPECTED_ERRORS:
+            # Only a failure is shared: a rank that joins late meets the others inside `pretrain`,
+            # whose first step answers this one.
+            with engine.together():
+                raise
         pretrain(config, engine, Path(args.config) if args.config else None)
 
 

@@ -57,6 +57,9 @@ class TrainingConfig:
     train_batch_size: Count = key("tokens in a batch, padding included", 10240)
     val_batch_size: Count = key("tokens in a validation batch", 10240, neutral=True)
     gradient_accumulation_steps: Count = key("batches per process in an update", 1)
+    batches_per_update: Count | None = key(
+        "batches in an update, shared among any number of ranks", None
+    )
     num_train_steps: Count = key("updates in the run", 200000)
     warmup_steps: Annotated[int, Field(ge=0)] | None = key("default: 5% of the run", None)
     valid_steps: Count = key("updates between validations", 5000, neutral=True)

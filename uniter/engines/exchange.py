@@ -68,6 +68,13 @@ class GradientExchange:
     @contextmanager
     def during_backward(self) -> Iterator[None]:
         """Wrap an update's last backward pass. On leaving, gradients are sums over all ranks."""
+        with self.sending():
+            yield
+        self.finish()
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        """While this lasts, each bucket leaves as soon as its gradients have arrived."""
         if self._engine.world_size > 1:
             self.store.arrived.clear()
             self.store.on_arrival = lambda: self._send_while(self.store.arrived.issuperset)
@@ -75,13 +82,13 @@ class GradientExchange:
             yield
         finally:
             self.store.on_arrival = None
-        self.finish()
 
     def send_all_but(self, unfinished: set[int]) -> None:
         """For a replayed backward pass, which fires no hooks. `unfinished` are parameters' ids."""
         self._send_while(unfinished.isdisjoint)
 
     def finish(self) -> None:
+        """Send what is left, and wait for the sums."""
         if self._engine.world_size == 1:  # what got no gradient is left alone by the optimizer
             for slots in self._slots:
                 for parameter, slot in slots:

@@ -3,12 +3,15 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from uniter.engines.base import Engine, T
+from uniter.engines.base import Engine, T, losing_ranks
+from uniter.engines.network import timeout_seconds
+from uniter.terminal import warn
 from uniter_data import InputError
 
 _POLL_SECONDS = 1e-3
@@ -18,35 +21,59 @@ class HorovodEngine(Engine):
     name = "Horovod"
 
     def __init__(self, expected_size: int) -> None:
-        # We bucket gradients ourselves. Horovod fuses by timing, which would change the order
-        # of sums from run to run.
-        os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
-        if not torch.cuda.is_available():  # negotiating every millisecond takes a tenth of a core
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "25")
+        self.is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
+        _set_defaults(self.is_elastic)
         try:
             import horovod.torch as hvd
+            from horovod.common.elastic import notification_manager
+            from horovod.common.exceptions import HorovodInternalError
 
-            hvd.init()
+            self._hvd, self._start = hvd, hvd.init  # a broken build has no `init`
         except (ImportError, AttributeError) as error:
             raise InputError(
                 f"This process was launched as one of {expected_size} Horovod ranks, but Horovod "
                 f"cannot be imported ({error}). Run scripts/install_horovod.sh with this Python, "
                 "or launch with torchrun."
             ) from None
-        if hvd.size() != expected_size:
+        # Once its thread has ended, Horovod raises ValueError for not being initialised.
+        self._talking = partial(losing_ranks, HorovodInternalError, RuntimeError, ValueError)
+        if self.is_elastic:
+            notification_manager.init()
+            notification_manager.register_listener(self)
+        self._join()
+        if not self.is_elastic and self.world_size != expected_size:
             raise InputError(
                 f"The launcher started {expected_size} ranks, but Horovod sees {hvd.size()}: "
                 "it was built without MPI. Launch with `horovodrun --gloo` or torchrun."
             )
-        self._hvd = hvd
-        self.rank, self.world_size = hvd.rank(), hvd.size()
-        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        if self.is_main and torch.cuda.is_available() and not hvd.nccl_built():
+            warn(
+                "This Horovod has no NCCL, so gradients will travel slowly through the CPU. Run "
+                "HOROVOD_GPU_OPERATIONS=NCCL scripts/install_horovod.sh, or launch with torchrun."
+            )
+
+    def _join(self) -> None:
+        with self._talking():
+            self._start()
+            self.rank, self.world_size = self._hvd.rank(), self._hvd.size()
+            self.local_rank, self.local_size = self._hvd.local_rank(), self._hvd.local_size()
+
+    def on_hosts_updated(self, *_: object) -> None:
+        """Horovod calls this on rank 0, from another thread."""
+        self.hosts_changed = True
+
+    def rejoin(self) -> None:
+        self.hosts_changed = False
+        self._hvd.shutdown()
+        self._join()
 
     def sum_async(self, tensor: Tensor, name: str) -> Callable[[], Any]:
         # Horovod caches its negotiation by name, which must therefore fix the shape.
         name = f"{name}.{tensor.numel()}.{tensor.dtype}"
-        handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
+        with self._talking():
+            handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
+        @self._talking()
         def wait() -> None:
             # Horovod's own wait spins, on the very cores that a CPU exchange needs.
             while not tensor.is_cuda and not self._hvd.poll(handle):
@@ -56,11 +83,28 @@ class HorovodEngine(Engine):
         return wait
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._hvd.broadcast_(tensor.view(-1), root_rank=0)
+        # The default name counts this process's calls, and ranks may have joined at other times.
+        name = f"broadcast.{tensor.numel()}.{tensor.dtype}.{tensor.device.type}"
+        with self._talking():
+            self._hvd.broadcast_(tensor.view(-1), root_rank=0, name=name)
 
     def gather(self, value: T) -> list[T]:
         # The default name is the value's type, and ranks that differ in it would wait for ever.
-        return self._hvd.allgather_object(value, name="gather")
+        with self._talking():
+            return self._hvd.allgather_object(value, name="gather")
 
     def close(self) -> None:
         self._hvd.shutdown()
+
+
+def _set_defaults(is_elastic: bool) -> None:
+    # We bucket gradients ourselves. Horovod fuses by timing, which would change the order of sums
+    # from run to run. On a CPU, its negotiating every millisecond takes a tenth of a core.
+    tuned = {"HOROVOD_FUSION_THRESHOLD": "0", "HOROVOD_CYCLE_TIME": "25"}
+    for name in list(tuned)[: 1 if torch.cuda.is_available() else 2]:
+        # With both of these set, Horovod crashes when it starts for the second time.
+        if not (is_elastic and tuned.keys() & os.environ.keys()):
+            os.environ.setdefault(name, tuned[name])
+    # Horovod's own thread answers for a busy rank, so only a slow start needs this long.
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(timeout_seconds(300)))
+    os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", "1800")

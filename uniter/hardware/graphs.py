@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from uniter.errors import RunError
+from uniter.errors import RunError, memory_failures
 
 Work = Callable[[], None]
 
@@ -48,8 +48,11 @@ class CudaGraphs(Graphs):
         gc.disable()  # freeing an earlier run's graphs would end the capture
         try:
             # The loader's pinning thread calls CUDA too, which the default mode forbids.
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            capturing = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+            with memory_failures(), capturing:
                 work()
+        except RunError:
+            raise
         except RuntimeError as error:
             raise RunError(
                 f"The update could not be captured as a CUDA graph ({error}). "

@@ -6,19 +6,24 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from uniter.engines.base import Engine
+from uniter.errors import EXPECTED_ERRORS, RunError, memory_failures
 from uniter.hardware.device import Compute, cores_per_rank
 from uniter.limits import ModelLimits
-from uniter_data import Batch, InputError, RowDataset, pack_rows
+from uniter.tasks.registry import LoadedPlugins
+from uniter_data import Batch, RowDataset, pack_rows
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+LoadedBatch = Batch | Exception
+_MORE_SHARED_MEMORY = "Start Docker with `--ipc=host` or `--shm-size=16g`, or set n_workers to 0."
 
 
 @dataclass(frozen=True)
@@ -30,21 +35,41 @@ class Request:
 
 class _Batches(Dataset):
     def __init__(self, datasets: Sequence[RowDataset], limits: ModelLimits) -> None:
+        # First, so that a worker that is not forked has the plugins before it meets their classes.
+        self.plugins = LoadedPlugins()
         self.datasets, self.limits = datasets, limits
 
-    def __getitem__(self, request: Request) -> Batch | InputError:
-        """Bad data comes back as a value: DataLoader would bury its message in a traceback."""
+    def __getitem__(self, request: Request) -> LoadedBatch:
+        """A failure comes back as a value: DataLoader would bury its message in a traceback."""
+        try:
+            with memory_failures(), _shared_memory_failures():
+                batch = self._read(request)
+                if get_worker_info() is not None:  # the queue's thread would fail unheard
+                    for tensor in filter(torch.is_tensor, batch.values()):
+                        tensor.share_memory_()
+                return batch
+        except EXPECTED_ERRORS as error:
+            return error
+
+    def _read(self, request: Request) -> Batch:
         dataset = self.datasets[request.dataset]
         try:
-            try:
-                batch = pack_rows(dataset.rows(request.indices, request.seed))
-                self.limits.check_batch(batch)
-            except ValueError:
-                self.limits.check_examples(dataset, request.indices, request.seed)
-                raise
-        except InputError as error:
-            return error
+            batch = pack_rows(dataset.rows(request.indices, request.seed))
+            self.limits.check_batch(batch)
+        except ValueError:
+            self.limits.check_examples(dataset, request.indices, request.seed)
+            raise
         return batch
+
+
+@contextmanager
+def _shared_memory_failures() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        if "No space left" not in str(error):
+            raise
+        raise RunError(f"Shared memory (/dev/shm) is full. {_MORE_SHARED_MEMORY}") from None
 
 
 def worker_count(wanted: int, engine: Engine, compute: Compute) -> int:
@@ -60,7 +85,7 @@ def load_batches(
     compute: Compute,
     workers: int = 0,
     pin: bool = True,
-) -> Generator[Batch | InputError, None, None]:
+) -> Generator[LoadedBatch, None, None]:
     """One batch for each request, in order."""
     loader: DataLoader = DataLoader(
         _Batches(datasets, limits),
@@ -72,11 +97,33 @@ def load_batches(
         worker_init_fn=_start_worker,
         generator=torch.Generator(),
     )
-    yield from _copy_ahead(loader, compute.device) if compute.is_gpu else loader
+    batches = _from_workers(loader) if workers else loader
+    yield from _copy_ahead(batches, compute.device) if compute.is_gpu else batches
 
 
-def checked(batch: Batch | InputError) -> Batch:
-    if isinstance(batch, InputError):
+def _from_workers(loader: DataLoader) -> Iterator[LoadedBatch]:
+    """Ends with a failure if a worker dies."""
+    try:
+        with memory_failures(), _shared_memory_failures():
+            handler = signal.getsignal(signal.SIGCHLD)
+            batches = iter(loader)
+            # torch's own handler would raise wherever this rank is, and leave the others waiting.
+            if threading.current_thread() is threading.main_thread() and handler is not None:
+                signal.signal(signal.SIGCHLD, handler)
+            yield from batches
+    except RunError as error:
+        yield error
+    except (RuntimeError, EOFError, ConnectionError, FileNotFoundError) as error:
+        if str(error).startswith("Caught "):  # a fault in a dataset's code needs its traceback
+            raise
+        yield RunError(
+            f"A loader worker has died ({error}). Lower n_workers if memory or shared memory ran "
+            "out, or run `uniter check` on the data. Then run the same command to continue."
+        )
+
+
+def checked(batch: LoadedBatch) -> Batch:
+    if isinstance(batch, Exception):
         raise batch
     return batch
 
@@ -88,11 +135,11 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     }
 
 
-def _copy_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Batch | InputError]:
+def _copy_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[LoadedBatch]:
     """Copy on a side stream. The host runs ahead of the GPU, so copies overlap earlier batches."""
     side = torch.cuda.Stream(device)
     for batch in batches:
-        if not isinstance(batch, InputError):
+        if not isinstance(batch, Exception):
             with torch.cuda.stream(side):
                 batch = to_device(batch, device)
             main = torch.cuda.current_stream(device)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from uniter.engines.base import Engine
+from uniter.engines.network import addresses, gloo_interface
 from uniter.errors import RunError
 from uniter.hardware.device import choose_compute
 from uniter.terminal import say
@@ -54,6 +55,7 @@ def examine() -> Iterator[Finding]:
     yield _triton()
     yield _horovod()
     yield _apex()
+    yield _interface()
     yield _shared_memory()
 
 
@@ -109,6 +111,15 @@ def _apex() -> Finding:
     if importlib.util.find_spec("amp_C") is None:
         return Finding("apex", "built without its CUDA extensions", fix)
     return Finding("apex", "installed, with its CUDA extensions")
+
+
+def _interface() -> Finding:
+    (name, reason), known = gloo_interface(), addresses()
+    others = ", ".join(other for other in known if other != "lo") or "an interface"
+    fix = f"For several hosts, set NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME, to one of: {others}."
+    first = name.split(",")[0]
+    state = f"{name} ({', '.join(known.get(first, ['not on this host']))}), from {reason}"
+    return Finding("interface", state, fix * (first == "lo" or first not in known))
 
 
 def _shared_memory() -> Finding:

@@ -14,6 +14,7 @@ from uniter_data.randomness import derive_seed
 
 TaskClass = TypeVar("TaskClass", bound=type[Task])
 _TASKS: dict[str, type[Task]] = {}
+_PLUGINS: list[str] = []
 
 
 def register_task(name: str) -> Callable[[TaskClass], TaskClass]:
@@ -44,3 +45,17 @@ def load_plugin(file: str) -> None:
     if name not in sys.modules:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+        _PLUGINS.append(str(path))
+
+
+class LoadedPlugins:
+    """Unpickling this, as a spawned worker does, loads the plugins that this process has."""
+
+    def __reduce__(self) -> tuple[Callable[[list[str]], None], tuple[list[str]]]:
+        return _load_plugins, (_PLUGINS,)
+
+
+def _load_plugins(files: list[str]) -> None:
+    for file in files:
+        if Path(file).is_file():  # one that an earlier run in this process used may be gone
+            load_plugin(file)

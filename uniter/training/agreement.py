@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from uniter.engines.base import Engine
+from uniter.hardware.loader import LoadedBatch
 from uniter.tasks.base import Task
-from uniter_data import Batch, InputError
 
 _MOST_COUNTS = 14
 
@@ -16,7 +16,7 @@ class Loaded(NamedTuple):
     """This rank's batches of one update."""
 
     task: Task
-    batches: Sequence[Batch | InputError]
+    batches: Sequence[LoadedBatch]
 
 
 class Agreement:
@@ -24,7 +24,7 @@ class Agreement:
 
     def __init__(self, engine: Engine, loaded: Loaded | None, stop: bool = False) -> None:
         self.batches = None if loaded is None else loaded.batches
-        good = [batch for batch in self.batches or () if not isinstance(batch, InputError)]
+        good = [batch for batch in self.batches or () if not isinstance(batch, Exception)]
         self.counts = [loaded.task.counts(batch) for batch in good] if loaded else []
         self.stop, self.failed = stop, len(good) < len(self.batches or ())
         names = sorted(self.counts[0]) if self.counts else []

@@ -44,6 +44,8 @@ class Meter:
         own: list[tuple[str, Sums]] = []
         failures = []
         for update, result in self._pending:
+            if result.failure:
+                failures.append((update.step, -1, result.failure))
             for number, (sums, counts) in enumerate(zip(result.sums, result.counts)):
                 values = {name: next(numbers) for name in sums}
                 own.append((update.pair.name, Sums(values, dict(counts))))

@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from uniter.errors import RunError
 from uniter_data.storage.staging import staged_file
 
 METRICS = "metrics.jsonl"
@@ -13,10 +16,15 @@ _LABELS = ("step", "split", "dataset", "task")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """Whole lines only: a kill may have cut the last one."""
+    """Whole lines only: a kill may have cut the last one, and a power cut left NULs for any."""
     path = run / METRICS
     whole = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
-    return [json.loads(line) for line in whole.splitlines() if line.strip()]
+    lines = []
+    for text in re.split(rb"[\n\0]+", whole):
+        with suppress(ValueError):
+            if isinstance(line := json.loads(text), dict) and line.keys() >= set(_LABELS):
+                lines.append(line)
+    return lines
 
 
 class MetricsLog:
@@ -37,7 +45,13 @@ class MetricsLog:
             for name, value in line.items()
             if name not in _LABELS and value is not None and math.isfinite(value)
         }
-        self._file.write(json.dumps({name: line[name] for name in _LABELS} | numbers) + "\n")
+        try:
+            self._file.write(json.dumps({name: line[name] for name in _LABELS} | numbers) + "\n")
+        except OSError as error:
+            raise RunError(
+                f"{self._file.name} cannot be written ({error.strerror}). Free some disk space or "
+                "make it writable, and run the same command to continue."
+            ) from None
         for name, value in numbers.items():
             tag = f"{line['split']}/{line['dataset']}/{line['task']}/{name}"
             self._board.add_scalar(tag, value, line["step"])
@@ -48,5 +62,6 @@ class MetricsLog:
         self._board.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # only a line whose failure has been reported is still unwritten
+            self._file.close()
         self._board.close()

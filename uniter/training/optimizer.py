@@ -100,10 +100,10 @@ class Optimizer:
     def _apply_in_place(self, moving: list[nn.Parameter]) -> None:
         self._norm.copy_(self._apply(moving))
 
-    def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def state_dict(self, on_cpu: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors by parameter name, and the rest in a form for JSON."""
         tensors = {
-            f"{name}/{key}": value.detach().cpu()
+            f"{name}/{key}": value.detach().cpu() if on_cpu else value.detach()
             for name, parameter in self._parameters.items()
             for key, value in self._inner.state.get(parameter, {}).items()
         }

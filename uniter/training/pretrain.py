@@ -1,5 +1,6 @@
 """From a config to a finished run: set-up, checks, resuming, and the closing words."""
 
+import gc
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +9,18 @@ from typing import Any
 from uniter.checkpoints.folder import CHECKPOINTS
 from uniter.checkpoints.locate import Checkpoint
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
+from uniter.engines.base import Engine, RankLostError
 from uniter.hardware.device import choose_compute
 from uniter.limits import ModelLimits
 from uniter.reports.pages import REPORT
 from uniter.reports.training import write_training_report
-from uniter.terminal import say
+from uniter.terminal import say, warn
 from uniter.training.data import RunData
 from uniter.training.handover import shared_checkpoint, shared_resume_state
 from uniter.training.initial import build_model
 from uniter.training.run_folder import PastRun, RunFolder, outcome_of
 from uniter.training.trainer import Trainer
+from uniter_data import InputError
 from uniter_model.kernels.choice import uses_triton
 
 WARMUP_SHARE = 0.05
@@ -29,6 +31,28 @@ def pretrain(
 ) -> Trainer:
     """Train, or continue the run in `output_dir`. Every rank calls this."""
     engine = engine or Engine()
+    while True:
+        try:
+            trainer = _train_with_these_ranks(config, engine, config_file)
+            if not _awaits_other_ranks(trainer):
+                return trainer
+            del trainer
+        except RankLostError:
+            if not engine.is_elastic:
+                raise
+            warn("A rank is lost. Meeting the others again, to continue from the last checkpoint.")
+        gc.collect()  # the old model's memory is needed for the new one
+        engine.rejoin()
+
+
+def _awaits_other_ranks(trainer: Trainer) -> bool:
+    is_finished = trainer.step >= trainer.config.num_train_steps
+    return trainer.engine.is_elastic and not (is_finished or trainer.was_signalled)
+
+
+def _train_with_these_ranks(
+    config: TrainingConfig, engine: Engine, config_file: Path | None
+) -> Trainer:
     with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
         past = engine.on_main(folder.inspect)
         config = _with_warmup(config, past)
@@ -58,6 +82,11 @@ def pretrain(
 def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | None) -> Trainer:
     """Everything that can refuse a config, short of writing anything."""
     with engine.together():
+        if engine.world_size > (config.batches_per_update or engine.world_size):
+            raise InputError(
+                f"batches_per_update is {config.batches_per_update}, too few for "
+                f"{engine.world_size} ranks. Start at most that many, or raise it in a new run."
+            )
         compute = choose_compute(engine, config.precision, config.fp16)
         data = RunData(config, start.description.vocabulary if start else None)
         model, description = build_model(config, data, start)
@@ -106,6 +135,12 @@ def _announce(trainer: Trainer, past: PastRun) -> None:
     )
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"Training {size / 1e6:.1f}M parameters on {trainer.compute}, {ranks}.")
+    if batches := config.batches_per_update:
+        shares = sorted({batches // engine.world_size, -(-batches // engine.world_size)})
+        say(
+            f"batches_per_update outranks gradient_accumulation_steps: an update has {batches} "
+            f"batches, {' or '.join(map(str, shares))} for each rank."
+        )
     for pair in trainer.data.train:
         say(f"{pair.name}: {len(pair.dataset):,} examples")
     for note in trainer.data.notes():
@@ -128,6 +163,8 @@ def _conclude(trainer: Trainer, was_finished: bool) -> None:
     saved = trainer.run / CHECKPOINTS / f"step_{trainer.step}"
     if was_finished:
         say(f"This run is finished already: see {saved}. Raise num_train_steps to train further.")
+    elif _awaits_other_ranks(trainer):
+        say(f"The hosts have changed. Saved {saved}, to continue on the new ones.")
     elif trainer.step < trainer.config.num_train_steps:
         say(f"Stopped by a signal, and saved {saved}. Run the same command to continue.")
     else:

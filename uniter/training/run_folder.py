@@ -16,7 +16,8 @@ from uniter.terminal import warn
 from uniter.training.metrics_log import read_metrics
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map, write_json
-from uniter_data.storage.staging import lock, staged_file
+from uniter_data.storage.locks import lock
+from uniter_data.storage.staging import staged_file
 from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 
 RECORD = "run.json"
@@ -35,7 +36,8 @@ def outcome_of(config: TrainingConfig, world_size: int) -> dict[str, Any]:
         for field in fields(config)
         if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
     }
-    outcome[_BATCHES] = outcome.pop("gradient_accumulation_steps") * world_size
+    accumulated = outcome.pop("gradient_accumulation_steps") * world_size
+    outcome[_BATCHES] = outcome.pop("batches_per_update") or accumulated
     # The shape alters the weights only through what dropout draws.
     outcome["static_shapes"] = config.static_shapes and config.dropout > 0
     outcome["betas"] = list(config.betas)
@@ -61,6 +63,7 @@ class RunFolder:
     def inspect(self) -> PastRun:
         if self.path.is_file():
             raise InputError(f"output_dir {self.path} is a file. Name a folder.")
+        self._check_writable()
         if not (self.path / RECORD).exists():
             if foreign := [entry.name for entry in self.path.glob("*") if self._is_foreign(entry)]:
                 raise InputError(
@@ -123,6 +126,16 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
+    def _check_writable(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        inside = [CHECKPOINTS, "tensorboard", ".lock"]
+        for path in [nearest, *filter(Path.exists, map(self.path.joinpath, inside))]:
+            if not os.access(path, os.W_OK):
+                raise InputError(
+                    f"{path} is read-only. Make it writable, or choose another output_dir; to "
+                    "continue a run there, copy its folder first."
+                )
+
     def _claim(self) -> None:
         message = f"Another live run is using {self.path}. Stop it, or choose another output_dir."
         self._lock = lock(self.path / ".lock", message)
@@ -137,4 +150,6 @@ def _difference(key: str, before: Any, now: Any) -> str:
     if isinstance(before, dict) and isinstance(now, dict):
         changed = sorted(name for name in before | now if before.get(name) != now.get(name))
         return f"{key} differs in {', '.join(changed)}"
+    if key == _BATCHES:
+        return f"{key} was {before}, is now {now} (batches_per_update {before} keeps it as it was)"
     return f"{key} was {before}, is now {now}"

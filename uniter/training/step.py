@@ -6,14 +6,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
+from uniter.engines.base import Engine, RankLostError
 from uniter.engines.exchange import GradientExchange, GradientStore
+from uniter.errors import EXPECTED_ERRORS, error_message, memory_failures
 from uniter.hardware.device import Compute
 from uniter.hardware.graphs import Graphs, graphs_for
-from uniter.hardware.loader import checked
+from uniter.hardware.loader import LoadedBatch, checked
 from uniter.tasks.base import Task, is_objective
 from uniter.training.agreement import Agreement, Loaded
 from uniter.training.optimizer import Optimizer
@@ -34,6 +36,7 @@ class StepResult:
     grad_norm: Tensor
     stop: bool  # some rank was asked to stop
     padding: Counter[str] = field(default_factory=Counter)  # under static_shapes
+    failure: str | None = None  # why this rank has stopped computing
 
 
 class Stepper:
@@ -57,12 +60,14 @@ class Stepper:
         self._exchanges: dict[str, GradientExchange | None] = {}
         self._passes: dict[str, StaticPass] = {}
         self._ahead = Agreement(Engine(), None)
+        self._failure: str | None = None
+        self._no_norm = torch.zeros((), device=compute.device)
 
     def train_step(
         self,
         step: int,
         task: Task,
-        loaded: Sequence[Batch | InputError],
+        loaded: Sequence[LoadedBatch],
         seeds: Sequence[int],
         stop: bool = False,
         upcoming: Loaded | None = None,
@@ -78,56 +83,73 @@ class Stepper:
             with self._engine.together():
                 for batch in loaded:
                     checked(batch)
-        self._ahead = Agreement(self._engine, upcoming, stop)
+        self._ahead = Agreement(self._engine, upcoming, stop or self._failure is not None)
 
         is_new = task.name not in self._exchanges
-        padding: Counter[str] = Counter()
+        result = StepResult([], agreed.counts, self._no_norm, stop)
         with self.graphs.stream():
             if is_new:
-                self._prepare(task)
+                self._exchanges[task.name] = self._new_exchange(task)
             if exchange := self._exchanges[task.name]:
                 exchange.attach()
-            sums = []
-            for number, (batch, seed) in enumerate(zip(map(checked, loaded), seeds), 1):
-                is_last = number == len(loaded)
-                found, fillers = self._forward_backward(task, batch, seed, agreed.totals, is_last)
-                sums.append({name: value.detach() for name, value in found.items()})
-                if self.plans:
-                    padding.update(plain_batches=int(fillers is None), fillers=fillers or 0)
-                    padding.update(tokens=token_count(batch))
-            stop = self._ahead.wait().stop
+            self._attempt(lambda: self._accumulate(task, loaded, seeds, agreed.totals, result))
+            if exchange:
+                exchange.finish()
+            result.stop = self._ahead.wait().stop
             if is_new:
                 self._check_declared(task)
-            return StepResult(sums, agreed.counts, self.optimizer.step(step), stop, padding)
+            self._attempt(lambda: setattr(result, "grad_norm", self.optimizer.step(step)))
+        result.failure = self._failure
+        return result
 
-    def _prepare(self, task: Task) -> None:
-        self._exchanges[task.name] = None
+    def _attempt(self, work: Callable[[], None]) -> None:
+        """A rank that fails keeps answering the others, until all read the failure back."""
+        try:
+            with memory_failures():
+                if self._failure is None:
+                    work()
+        except EXPECTED_ERRORS as error:
+            if self._engine.world_size == 1 or isinstance(error, RankLostError):
+                raise
+            self._failure = f"Rank {self._engine.rank}: {error_message(error)}"
+
+    def _new_exchange(self, task: Task) -> GradientExchange | None:
         if self._store is None:
-            return
+            return None
         parameters = task.parameters(self.model)
-        exchange = GradientExchange(self._engine, parameters, self._compress, self._store)
-        self._exchanges[task.name] = exchange
-        if plan := self.plans.get(task.name):
-            kind = StaticPass if plan.obstacle else WholeStaticPass
-            parts = self._compute, self.graphs, exchange, self._backward
-            self._passes[task.name] = kind(
-                self.model, task, plan, *parts, overlaps=self._engine.world_size > 1
-            )
+        return GradientExchange(self._engine, parameters, self._compress, self._store)
+
+    def _accumulate(
+        self,
+        task: Task,
+        loaded: Sequence[LoadedBatch],
+        seeds: Sequence[int],
+        totals: Mapping[str, int],
+        result: StepResult,
+    ) -> None:
+        for number, (batch, seed) in enumerate(zip(map(checked, loaded), seeds), 1):
+            sums, fillers = self._forward_backward(task, batch, seed, totals, number == len(loaded))
+            result.sums.append({name: value.detach() for name, value in sums.items()})
+            if self.plans:
+                result.padding.update(plain_batches=int(fillers is None), fillers=fillers or 0)
+                result.padding.update(tokens=token_count(batch))
 
     def _forward_backward(
         self, task: Task, batch: Batch, seed: int, totals: Mapping[str, int], is_last: bool
     ) -> tuple[dict[str, Tensor], int | None]:
         """The sums, and the number of filler tokens, which is None on the plain path."""
-        exchange = self._exchanges[task.name] if is_last else None
-        if task.name in self._passes and self.plans[task.name].shape.holds(batch):
-            result = self._passes[task.name].run(batch, seed, totals, sends=is_last)
-            if exchange:
-                exchange.finish()
-            return result
+        exchange, plan = self._exchanges[task.name], self.plans.get(task.name)
+        if exchange and plan and plan.shape.holds(batch):
+            if task.name not in self._passes:
+                kind = StaticPass if plan.obstacle else WholeStaticPass
+                parts = self._compute, self.graphs, exchange, self._backward
+                overlaps = self._engine.world_size > 1
+                self._passes[task.name] = kind(self.model, task, plan, *parts, overlaps)
+            return self._passes[task.name].run(batch, seed, totals, sends=is_last)
         self._compute.seed(seed)
         with self._compute.autocast():
             sums = task.loss(self.model, batch)
-        with exchange.during_backward() if exchange else nullcontext():
+        with exchange.sending() if exchange and is_last else nullcontext():
             self._backward(sums, partial(divisor, totals))
         return sums, None
 

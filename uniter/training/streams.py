@@ -58,6 +58,7 @@ def plan_updates(
     world_size: int = 1,
     first_step: int = 1,
     positions: Positions | None = None,
+    batches_per_update: int | None = None,
 ) -> Iterator[Update]:
     streams = [
         Stream(number, pair, budget, seed, *(positions or {}).get(pair.name, (0, 0)))
@@ -67,7 +68,9 @@ def plan_updates(
     for step in count(first_step):
         draw = uniform(derive_seed(seed, "task"), step)[0] * thresholds[-1]
         drawn = int(np.searchsorted(thresholds[:-1], draw, side="right"))
-        taken = [streams[drawn].take() for _ in range(world_size * accumulation)]
+        taken = [
+            streams[drawn].take() for _ in range(batches_per_update or world_size * accumulation)
+        ]
         own = taken[rank::world_size]
         yield Update(
             step,

@@ -1,8 +1,9 @@
 """The training loop. It names no task."""
 
 import time
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from copy import deepcopy
 from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from statistics import fmean
@@ -10,11 +11,12 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from uniter.checkpoints.background import BackgroundWriter
 from uniter.checkpoints.folder import CHECKPOINTS, Description, prune, write_checkpoint
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
 from uniter.hardware.device import Compute
-from uniter.hardware.loader import checked, load_batches, worker_count
+from uniter.hardware.loader import LoadedBatch, checked, load_batches, worker_count
 from uniter.hardware.throughput import Throughput
 from uniter.limits import ModelLimits
 from uniter.training.agreement import Loaded
@@ -26,11 +28,10 @@ from uniter.training.static.plans import plan_tasks
 from uniter.training.step import Stepper
 from uniter.training.streams import Positions, Update, plan_updates
 from uniter.training.validation import validate
-from uniter_data import Batch, InputError
 from uniter_model import UniterForPretraining
 from uniter_model.kernels.choice import uses_triton
 
-LoadedUpdate = tuple[Update, list[Batch | InputError], float]
+LoadedUpdate = tuple[Update, list[LoadedBatch], float]
 
 
 class Trainer:
@@ -54,6 +55,7 @@ class Trainer:
         self.run = Path(config.output_dir)
         self.step = 0
         self.positions: Positions = {}
+        self.writer, self.was_signalled = BackgroundWriter(), False
         self._upcoming: Loaded | None = None
 
     def load_state_dict(self, optimizer: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
@@ -66,14 +68,27 @@ class Trainer:
         with self.engine.together():
             reporter = Reporter(self.config, self.data.train, self.step, self.engine.is_main)
         throughput = Throughput(self.model, self.engine, self.compute)
-        with StopRequest() as stop_request, reporter, closing(self.updates()) as updates:
-            for update, batches, waited in updates:
-                stop = self.train_step(update, batches, bool(stop_request))
-                throughput.add_update(update.pair.task, map(checked, batches), waited)
-                reporter.advance()
-                self._after_step(reporter, throughput, stop)
-                if stop:
-                    break
+        with StopRequest() as stop_request, reporter, self._finishing_the_last_save():
+            with closing(self.updates()) as updates:
+                for update, batches, waited in updates:
+                    is_due = self.engine.hosts_changed or self.writer.has_failed
+                    stop = self.train_step(update, batches, bool(stop_request) or is_due)
+                    throughput.add_update(update.pair.task, map(checked, batches), waited)
+                    reporter.advance()
+                    self._after_step(reporter, throughput, stop)
+                    if stop:
+                        break
+            self.engine.on_main(self.writer.release)
+            self.was_signalled = any(self.engine.gather(bool(stop_request)))
+
+    @contextmanager
+    def _finishing_the_last_save(self) -> Iterator[None]:
+        """Whatever ends the run, a checkpoint on its way is a good one."""
+        try:
+            yield
+        except Exception:
+            self.writer.join()
+            raise
 
     def _after_step(self, reporter: Reporter, throughput: Throughput, stop: bool) -> None:
         config, total = self.config, self.config.num_train_steps
@@ -85,12 +100,13 @@ class Trainer:
             self.meter.read_back()
         if logs:
             figures = throughput.report() | self.stepper.optimizer.figures(self.step)
-            reporter.trained(self.step, self.meter, figures)
+            with self.engine.together():
+                reporter.trained(self.step, self.meter, figures)
             self.meter.window = {}
         with throughput.paused():
             val_loss = self._validate(reporter) if validates and self.data.val else None
             if saves or stop:
-                self.engine.on_main(lambda: self._save(reporter, val_loss))
+                self.engine.on_main(lambda: self.save(val_loss, reporter.sync))
 
     def updates(self) -> Generator[LoadedUpdate, None, None]:
         """Each update to come, this rank's batches for it, and the seconds lost to loading."""
@@ -112,6 +128,7 @@ class Trainer:
             world_size=engine.world_size,
             first_step=self.step + 1,
             positions=self.positions,
+            batches_per_update=config.batches_per_update,
         )
         updates, ahead = tee(islice(planned, config.num_train_steps - self.step))
         loaded = load_batches(
@@ -128,7 +145,7 @@ class Trainer:
                 batches = list(islice(loaded, len(update.requests)))
                 yield update, batches, (time.perf_counter() - started) * is_idle()
 
-    def train_step(self, update: Update, batches: list[Batch | InputError], stop: bool) -> bool:
+    def train_step(self, update: Update, batches: list[LoadedBatch], stop: bool) -> bool:
         """Returns whether any rank was asked to stop."""
         task, seeds = update.pair.task, update.dropout_seeds
         result = self.stepper.train_step(update.step, task, batches, seeds, stop, self._upcoming)
@@ -138,20 +155,28 @@ class Trainer:
 
     def _validate(self, reporter: Reporter) -> float:
         totals = validate(self.model, self.data.val, self.config, self.engine, self.compute)
-        for pair, sums in zip(self.data.val, totals):
-            reporter.validated(self.step, pair, sums)
+        with self.engine.together():
+            for pair, sums in zip(self.data.val, totals):
+                reporter.validated(self.step, pair, sums)
         return fmean(sums.means()["loss"] for sums in totals)
 
-    def _save(self, reporter: Reporter, val_loss: float | None) -> None:
-        reporter.sync()
-        tensors, rest = self.stepper.optimizer.state_dict()
+    def save(self, val_loss: float | None, sync_log: Callable[[], None]) -> None:
+        """Waits only for a copy of the state, and for any earlier save. `writer` does the rest."""
+        tensors, rest = self.stepper.optimizer.state_dict(on_cpu=False)
+        optimizer = self.writer.snapshot("optimizer", tensors)
+        weights = self.writer.snapshot("model", self.model.state_dict())
         state = {
             "step": self.step,
             "positions": self.positions,
             "optimizer": rest,
-            "meter": self.meter.state_dict(),
+            "meter": deepcopy(self.meter.state_dict()),
             "val_loss": val_loss,
         }
         folder = self.run / CHECKPOINTS / f"step_{self.step}"
-        write_checkpoint(folder, self.model, self.description, tensors, state)
-        prune(self.run, self.config.keep_checkpoints)
+
+        def write() -> None:
+            sync_log()
+            write_checkpoint(folder, self.model, self.description, optimizer, state, weights)
+            prune(self.run, self.config.keep_checkpoints)
+
+        self.writer.start(write)
