@@ -19,6 +19,10 @@ class BackgroundWriter:
     def has_failed(self) -> bool:
         return self._failure is not None
 
+    @property
+    def is_writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def snapshot(self, group: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The copies last from save to save, as fresh memory takes longer to get than to fill."""
         self.wait()
