@@ -87,6 +87,8 @@ def test_an_unreadable_database(make_config, corpus, tmp_path):
 def test_the_timeouts_against_a_slow_rank_0(horovod, make_config):
     settings = {"FAULT": "slow save", "UNITER_TIMEOUT_SECONDS": "6"}
     config = make_config(plugins=FAULTS, num_train_steps=2)
-    assert "raise UNITER_TIMEOUT_SECONDS" in failure_of("torchrun", config, **settings)
+    status, lines = run_job("torchrun", config, **settings)  # out of contact, each rank says so
+    assert status != 0 and "raise UNITER_TIMEOUT_SECONDS" in lines[-1]
+    assert not any("Traceback" in line for line in lines)
     config = make_config("other", plugins=FAULTS, num_train_steps=2)
     assert run_job("horovodrun", config, **settings)[0] == 0
