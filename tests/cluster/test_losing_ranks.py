@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from itertools import pairwise
@@ -87,6 +88,13 @@ def test_a_run_adopts_the_key_and_too_many_ranks_are_refused(cli, refused, make_
         assert process.communicate(timeout=90)[0].count("too few for 2 ranks") == 1
 
 
+def with_loopback_only():
+    """Elastic Horovod listens on, and probes, the machine's interfaces. This hides them."""
+    command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    is_allowed = subprocess.run([*command, "true"], capture_output=True).returncode == 0
+    return command if is_allowed else []
+
+
 def test_elastic_horovodrun(horovod, make_shared, one_rank, tmp_path):
     """Horovod bans hosts by name, so each rank has another name for this one."""
     hosts = tmp_path / "hosts"
@@ -95,7 +103,7 @@ def test_elastic_horovodrun(horovod, make_shared, one_rank, tmp_path):
     settings = {"COOLDOWN": "1 2", "NCCL_SOCKET_IFNAME": "lo"}
     with Job(tmp_path / "run") as job:
         config = make_shared(plugins=PACED, n_workers=1)
-        launcher = job.start(script, hosts, "1:3", config, **settings)
+        launcher = job.start(*with_loopback_only(), script, hosts, "1:3", config, **settings)
         ranks = job.training_on(2)
         for victim, size in ((1, 2), (0, 2), (1, 3)):
             if size > len(ranks):
