@@ -31,6 +31,9 @@ patch_source() {
     # From g++ 13 on, the standard headers no longer bring these in by the way.
     sed -i '0,/^#include </s//#include <string>\n&/' horovod/common/group_table.h
     sed -i '0,/^#include </s//#include <stdexcept>\n&/' horovod/common/common.h
+    # g++ 14 refuses an assignment to this constant, even in a template that nothing uses.
+    sed -i 's/const size_type count_;/size_type count_;/' \
+        third_party/flatbuffers/include/flatbuffers/stl_emulation.h
 }
 
 has_what_was_asked() {
