@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint horovod triton gpu-check
+.PHONY: install demo test lint horovod triton img2dataset gpu-check
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/uniter demo --output_dir $(DEMO_DIR)
 
-test: lint horovod triton
+test: lint horovod triton img2dataset
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # mypy finds `model/` and `config/` under their installed names through these links.
@@ -28,6 +28,12 @@ horovod: .venv/dev-installed
 # A CUDA build of torch brings the Triton that it pins, so no extra may name one.
 triton: .venv/dev-installed
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet 'triton==3.9.*'
+
+# The tests run the real one, whose pins would not suit our environment.
+img2dataset: build/img2dataset/bin/img2dataset
+build/img2dataset/bin/img2dataset:
+	$(PYTHON) -m venv build/img2dataset
+	build/img2dataset/bin/pip install --quiet img2dataset==1.47.0
 
 # With GPU_PYTHON=python it checks an environment of your own, such as the Docker image's.
 gpu-check: $(if $(GPU_PYTHON),,triton)

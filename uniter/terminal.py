@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 _SECONDS_BETWEEN_LINES = 30
+_SHOWN_CHARACTERS = 100
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -43,6 +44,15 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     _console().print(table)
+
+
+def say_examples(examples: Iterable[Sequence[str]]) -> None:
+    """Each is where it comes from, an image's key, and what goes with that image."""
+    for number, (where, key, text) in enumerate(examples):
+        if number == 0:
+            say("Some of them, as they were read:")
+        shown = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+        say(f"  {key}: {shown}  ({where})".replace("\n", "\\n"))
 
 
 class ProgressBar:

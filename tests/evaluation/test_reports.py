@@ -1,11 +1,15 @@
+import io
 import math
 import shutil
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from tests.conftest import skip_or_fail
+from tests.prepare.support import SMALL, write_tar
 from tests.support import read_json, read_lines
 from uniter.evaluation.totals import ratio_with_interval
 from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb
@@ -126,3 +130,29 @@ def test_the_training_report(cli, browser, make_config, corpus, tmp_path, width)
     headings = opened(browser, tmp_path / "run/report.html", width).locator("h3").all_inner_texts()
     charts = {f"<script>$x$/{chart}" for chart in ("mlm: loss", "mlm: accuracy", "mrfr: loss")}
     assert set(headings) == charts | {"Learning rate", "Throughput, in tokens/s"}
+
+
+def test_the_page_of_pairs_shows_each_caption_under_its_photograph(cli, refused, browser, tmp_path):
+    colours = {"red": (255, 0, 0), "blue": (0, 0, 255)}
+    members = {}
+    for name, colour in colours.items():
+        Image.new("RGB", (90, 60), colour).save(buffer := io.BytesIO(), "PNG")
+        members |= {f"{name}.png": buffer.getvalue(), f"{name}.txt": f"{name} {HOSTILE}"}
+    shard = write_tar(tmp_path / "0.tar", members)
+    cli("prepare-images", shard, "--output_dir", tmp_path / "img", *SMALL)
+    cli("prepare-text", shard, "--output_dir", tmp_path / "txt")
+    check = ["check", "--txt_db", tmp_path / "txt", "--img_db", tmp_path / "img", "--report"]
+    cli(*check, report := tmp_path / "pairs.html")
+    cards = opened(browser, report, 360).locator(".card").all()
+    for card, (name, colour) in zip(cards, colours.items(), strict=True):
+        assert card.locator("p").first.inner_text() == f"{name} {HOSTILE}"
+        with urlopen(card.locator("img").get_attribute("src")) as picture:
+            np.testing.assert_allclose(Image.open(picture).getpixel((9, 9)), colour, atol=5)
+        assert card.locator(".photo div").count() == 5
+    assert "not such a report" in refused(*check, shard)
+    shard.unlink()
+    cli(*check, report)
+    assert opened(browser, report, 1200).locator(".absent").count() == 2
+    (tmp_path / "red.png").write_bytes(members["red.png"])
+    cli(*check, report, "--image_dir", tmp_path)
+    assert opened(browser, report, 1200).locator("img").count() == 1

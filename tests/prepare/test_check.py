@@ -1,7 +1,9 @@
 import lmdb
 import numpy as np
 
+from tests.prepare.support import CASES, write_features
 from tests.support import image_arrays, read_json, write_captions, write_images, write_json
+from uniter_data import DetectFeatLmdb
 from uniter_data.storage.array_records import encode_msgpack
 
 
@@ -56,3 +58,54 @@ def test_a_config_is_checked_as_pretrain_would(cli, refused, make_config, tmp_pa
     assert "Nothing here would stop training" in cli("check", "--config", make_config())
     assert "train_batch_size" in refused("check", "--config", make_config(train_batch_size=5))
     assert not (tmp_path / "run").exists()
+
+
+def test_each_command_warns_of_unknown_tokens(cli, preparing, make_config, tmp_path):
+    preparing.images(write_features(tmp_path / "f", "12"))
+    preparing.text(CASES / "unknown_a/captions.csv")
+    data = [{"db": str(preparing.txt_db), "img": str(preparing.img_db), "tasks": "mlm"}]
+    config = make_config(
+        model_config="tiny", train_datasets=data, val_datasets=[], num_train_steps=1
+    )
+    for printed in (
+        preparing.printed,
+        cli("check", "--txt_db", preparing.txt_db),
+        cli("pretrain", "--config", config),
+    ):
+        assert "14 of 16 tokens are unknown" in printed and "--tokenizer" in printed
+
+
+def test_training_warns_of_pixel_boxes_and_of_another_extractor(
+    cli, make_config, trained, corpus, tmp_path
+):
+    keys = list(DetectFeatLmdb(corpus / "img_db"))
+    arrays = DetectFeatLmdb(corpus / "img_db").get_dump(keys[0])
+    images = dict.fromkeys(keys, arrays | {"norm_bb": arrays["norm_bb"] * 200})
+    other = write_images(tmp_path / "img", images, meta={"extractor": {"name": "some/other"}})
+    options = {"checkpoint": str(trained), "num_train_steps": 1}
+    assert "warning" not in cli("pretrain", "--config", make_config("same", **options))
+    data = [{"db": str(corpus / "train_db"), "img": str(other), "tasks": "mlm"}]
+    config = make_config(train_datasets=data, val_datasets=[], **options)
+    for command in ("check", "pretrain"):
+        printed = cli(command, "--config", config)
+        assert "fractions of the image" in printed and "(name some/other)" in printed
+
+
+def test_a_feature_file_is_as_good_as_its_key(cli, refused, preparing, make_config, tmp_path):
+    folder = CASES / "feature_file_a"
+    preparing.images(folder / "feats")
+    preparing.text(folder / "captions.csv")
+    data = [{"db": str(preparing.txt_db), "img": str(preparing.img_db), "tasks": "mlm"}]
+    cli(
+        "pretrain",
+        "--config",
+        make_config(model_config="tiny", train_datasets=data, val_datasets=[]),
+    )
+    model, stored = ["--checkpoint", tmp_path / "run"], ["--img_db", preparing.img_db]
+    ask = ["fill-mask", *model, "a [MASK] kite", "--image"]
+    by_key = cli(*ask, "1.npz", *stored)
+    assert cli(*ask, folder / "feats/1.npz") == by_key != cli(*ask, folder / "feats/4.npz")
+    assert cli(*ask, CASES / "features_bua_npz/feats/1.npz") == by_key
+    assert "fractions" in refused(*ask, CASES / "bad_boxes_b/feats/1.npz")
+    table = ["--input", CASES / "tables/sc_url.csv", "--output", tmp_path / "out.jsonl"]
+    assert "--img_db would be unused" in refused("score", *model, *stored, *table)

@@ -8,11 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.prepare.support import SMALL
 from tests.support import image_arrays
 from uniter_data import DetectFeatLmdb, InputError, MlmDataset, TxtTokLmdb
 from uniter_data.prepare.extractors import ExtractorSettings, detections, load_extractor
-
-SMALL = ["--grid", 2, "--image_size", 56]
 
 
 def npz_folder(folder, count):

@@ -34,6 +34,16 @@ class Parser(argparse.ArgumentParser):
     def table_flags(self) -> None:
         self.flag("delimiter", "of a table, such as ; or tab", "sep", type=_delimiter)
         self.flag("encoding", "of a table", default="utf-8")
+        self.flag("sheet", "of a workbook that has several")
+        self.flag("skip_lines", "pass over so many lines at a table's top", type=natural, default=0)
+
+    def key_flags(self) -> None:
+        self.flag("image_column", "the column that names or holds the images")
+        self.flag(
+            "key_by_content",
+            "name the photographs in shards by a hash, where their names repeat",
+            action="store_true",
+        )
 
     def writing_flags(self) -> None:
         self.flag("strict", "stop at the first broken row or file", action="store_true")
@@ -57,6 +67,12 @@ class Parser(argparse.ArgumentParser):
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 

@@ -12,20 +12,26 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("img_db", "an image database", type=Path)
     parser.flag("val_txt_db", "a second text database, to look for shared images", type=Path)
     parser.flag("show", "print only the caption with this id, or the image with this key")
+    parser.flag("report", "write a page of sampled captions under their images", type=Path)
+    parser.flag("image_dir", "the report's photographs, if not where they were read", type=Path)
     parser.region_flags()
 
 
 def run(args: argparse.Namespace) -> None:
     from uniter.inspection.check import check_config, check_databases
     from uniter.inspection.show import show_record
+    from uniter.reports.pairs import PairsReport
     from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
 
     if bool(args.config) == bool(args.txt_db or args.img_db) or (args.config and args.show):
         raise InputError("Pass either --config, or one or both of --txt_db and --img_db.")
+    if args.report and args.show is not None:
+        raise InputError("Pass either --report or --show.")
+    report = args.report and PairsReport(args.report, args.image_dir)
     if args.config:
-        return check_config(args.config)
+        return check_config(args.config, report)
     txt_db, val_db = (path and TxtTokLmdb(path, -1) for path in (args.txt_db, args.val_txt_db))
     img_db = args.img_db and DetectFeatLmdb(args.img_db, **region_options(args))
     if args.show is not None:
         return show_record(args.show, txt_db, img_db)
-    return check_databases(txt_db, val_db, img_db)
+    return check_databases(txt_db, val_db, img_db, report)

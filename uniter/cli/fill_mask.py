@@ -8,7 +8,7 @@ from uniter.cli.loading import add_model_flags, load_model
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("text", help="a sentence with one [MASK] or more")
-    parser.flag("image", "a photograph, or a key of --img_db")
+    parser.flag("image", "a photograph, an .npz of its features, or a key of --img_db")
     parser.flag("top_k", "words to show", type=positive, default=5)
     add_model_flags(parser)
 

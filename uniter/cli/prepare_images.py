@@ -12,7 +12,7 @@ def add_arguments(parser: Parser) -> None:
         "source",
         type=Path,
         nargs="+",
-        help="a folder of photographs or .npz files, a TSV of features, or databases to merge",
+        help="folders or shards of photographs; .npz, TSV or HDF5 features; or databases to merge",
     )
     parser.flag("output_dir", "the new image database", type=Path, required=True)
     parser.flag("extractor", "a Hugging Face name or folder", default="facebook/dinov2-small")
@@ -22,13 +22,17 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("image_data", "the image sizes that go with --boxes", type=Path)
     parser.flag("batch_size", "photographs at a time", type=positive, default=32)
     parser.flag("shard", "I/N: do only part I of N; merge the N results afterwards", type=_shard)
+    types = ["float16", "float32", "float64"]
+    parser.flag("feature_dtype", "of a TSV's features", choices=types, default="float32")
+    parser.flag("image_ids", "the names of an HDF5 file's rows", type=Path)
+    parser.key_flags()
     parser.region_flags()
     parser.writing_flags()
 
 
 def run(args: argparse.Namespace) -> None:
     from uniter.hardware.device import keep_freed_memory
-    from uniter.terminal import ProgressBar, say, warn
+    from uniter.terminal import ProgressBar, say, say_examples, warn
     from uniter_data import RegionRule
     from uniter_data.prepare.extractors import ExtractorSettings
     from uniter_data.prepare.images import ImageJob, open_image_source, prepare_images
@@ -46,6 +50,10 @@ def run(args: argparse.Namespace) -> None:
         compress=options.pop("compress", False),
         rule=RegionRule(**options) if options else None,
         overwrite=args.overwrite,
+        feature_dtype=args.feature_dtype,
+        image_ids=args.image_ids,
+        image_column=args.image_column,
+        key_by_content=args.key_by_content,
     )
     keep_freed_memory()
     skipper = Skipper(warn, args.strict)
@@ -58,7 +66,9 @@ def run(args: argparse.Namespace) -> None:
         say(f"Continued an interrupted run, which had done {summary.continued:,} images.")
     if skipper.count:
         say(f"Broken files or rows left out: {skipper.count:,}.")
-    say(f"Wrote {summary.images:,} images to {args.output_dir}.")
+    say(skipper.account(summary.images))
+    say(f"Wrote {summary.images:,} images to {args.output_dir}. {source.hint}".strip())
+    say_examples(summary.examples)
 
 
 def _shard(text: str) -> tuple[int, int]:

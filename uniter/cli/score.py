@@ -26,11 +26,18 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     from uniter.inference.score_file import check_output, open_sentences, score_file
     from uniter.terminal import say
+    from uniter_data import InputError
     from uniter_data.files.lines import TextFile
 
     check_output(args.output, args.input, args.checkpoint, args.model_config)
-    file = TextFile(args.input, args.encoding)
+    file = TextFile(args.input, args.encoding, args.skip_lines, args.sheet)
     table = open_sentences(file, args.text_column, args.image_column, args.delimiter)
+    if (args.img_db or args.image_dir) and "image" not in table.names:
+        raise InputError(
+            f"{file} has no image column among {', '.join(map(repr, table.header[:12]))}, so "
+            f"--{'img_db' if args.img_db else 'image_dir'} would be unused. Choose one with "
+            "--image_column, or leave that flag out to score blind."
+        )
     say(f"Reading {file} as {table}.")
     runner = load_model(args, "image" in table.names).runner
     runner.images.folders = [args.image_dir or args.input.parent]

@@ -45,7 +45,7 @@ def load_config(
     if source is not None:
         path, recipe = Path(source).expanduser(), shipped(Path(source).name)
         is_recipe = len(path.parts) == 1 and recipe.is_file() and not path.is_file()
-        values = read_json_map(recipe if is_recipe else path)
+        values = read_json_map(recipe if is_recipe else path, is_typed=True)
     return parse_config({**values, **(overrides or {})}, str(source or "The command line"))
 
 

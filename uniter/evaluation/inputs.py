@@ -7,8 +7,10 @@ from typing import Any
 
 from uniter.checkpoints.restore import RestoredModel, check_same_tokenizer
 from uniter.limits import ModelLimits, check_not_empty
+from uniter.terminal import warn
 from uniter.training.run_folder import RECORD
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
+from uniter_data.doubts import extractor_doubts
 
 
 @dataclass(kw_only=True)
@@ -53,6 +55,9 @@ def open_images_for(
             f"{path} has features {img_db.widths[0]} wide, but {restored.path} takes "
             f"{restored.model.img_dim}. Use features of the kind that it was trained on."
         )
+    if restored.sees_regions and restored.description.region_rule is not None:
+        for doubt in extractor_doubts(img_db, restored.path, restored.description.extractor):
+            warn(doubt)
     return img_db
 
 

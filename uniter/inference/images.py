@@ -20,6 +20,8 @@ from uniter_data.prepare.extractors import (
     load_extractor,
     regions_in_use,
 )
+from uniter_data.prepare.feature_arrays import check_fractions, confident_first
+from uniter_data.prepare.feature_files import read_feature_file
 from uniter_data.prepare.image_keys import KeyMatcher
 from uniter_data.prepare.photographs import MAX_PIXELS, as_rgb, read_photograph
 from uniter_data.storage.array_records import Arrays
@@ -28,7 +30,7 @@ ImageLike = str | os.PathLike[str] | Image.Image | Regions | None
 
 
 class ImageFinder:
-    """A name is a photograph's path, under `folders` too, or else a key of `img_db`."""
+    """A name is a photograph or an .npz file, under `folders` too, or else a key of `img_db`."""
 
     def __init__(
         self, restored: RestoredModel, img_db: DetectFeatLmdb | None, device: torch.device
@@ -84,6 +86,9 @@ class ImageFinder:
         if isinstance(image, Image.Image):
             return self._extract(as_rgb(image), "the image", corners)
         name, path = str(image), self._path(image)
+        is_key = self.img_db is not None and name in self.img_db
+        if not is_key and (features := self._path(image, is_features=True)):
+            return self._imported(features)
         can_extract = path is not None and self._restored.description.extractor is not None
         # A photograph that merely shares a stored image's file name is not that image.
         if self.img_db is not None and not can_extract:
@@ -102,12 +107,31 @@ class ImageFinder:
             f"{name!r} is neither a key of {self.img_db.img_dir} nor a photograph. Check the name."
         )
 
-    def _path(self, image: ImageLike) -> Path | None:
+    def _imported(self, path: Path) -> tuple[Arrays, int]:
+        """As `prepare-images` would store it."""
+        record = read_feature_file(path)
+        if isinstance(record, Broken):
+            raise record.as_error()
+        check_fractions(record.arrays["norm_bb"])
+        rule = self._restored.description.region_rule or RegionRule()
+        with np.errstate(over="ignore"):
+            stored = {
+                k: a.astype(np.float16) for k, a in confident_first(record.arrays, rule).items()
+            }
+        if not all(np.isfinite(array).all() for array in stored.values()):
+            raise InputError(f"{path} holds values that float16 cannot. Scale them down.")
+        # A database in the default layout keeps every region of a file that has no confidences.
+        return stored, regions_in_use(
+            (stored, record.count if rule == RegionRule() else None), rule
+        )
+
+    def _path(self, image: ImageLike, is_features: bool = False) -> Path | None:
         if not isinstance(image, str | os.PathLike):
             return None
         paths = (folder / image for folder in [*self.folders, Path()])
+        files = (path for path in paths if os.path.isfile(path))
         return next(
-            (path for path in paths if os.path.isfile(path) and path.suffix != ".npz"), None
+            (path for path in files if (path.suffix.lower() == ".npz") == is_features), None
         )
 
     def _extract(
@@ -126,7 +150,7 @@ class ImageFinder:
             raise InputError(
                 f"{name} is a photograph, but {self._restored.path} was trained on imported "
                 "features, so it has no extractor. Import this image's features the same way, "
-                "and pass its key with --img_db."
+                "and pass its .npz file, or its key with --img_db."
             )
         return self._loaded_extractor
 

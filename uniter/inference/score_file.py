@@ -12,11 +12,12 @@ from toolz import partition_all
 from uniter.inference.model import SENTENCES_AT_ONCE
 from uniter.inference.runner import Runner, Sentence, naming
 from uniter.inference.scoring import score_sentences
-from uniter.terminal import ProgressBar, say, say_table
+from uniter.terminal import ProgressBar, say, say_table, warn
 from uniter_data import InputError
+from uniter_data.files.columns import IMAGE_COLUMN
 from uniter_data.files.lines import TextFile
 from uniter_data.files.tables import Column, NoHeaderError, Table, TableRow
-from uniter_data.prepare.caption_formats import IMAGE_COLUMN
+from uniter_data.prepare.skipping import Skipper
 from uniter_data.storage.ownership import check_holds_no_input
 from uniter_data.storage.staging import staged_file
 
@@ -28,7 +29,8 @@ _VALID_VOTES = 2  # of VALSE's three annotators
 def open_sentences(
     file: TextFile, text_column: str | None, image_column: str | None, delimiter: str | None
 ) -> Table:
-    image = replace(IMAGE_COLUMN, required=False).called(image_column)
+    names = tuple(name for name in IMAGE_COLUMN.names if name != "key")  # here, a row's own id
+    image = replace(IMAGE_COLUMN, names=names, required=False).called(image_column)
     if text_column is None:
         try:
             return Table(file, [*_PAIR, image], delimiter)
@@ -58,7 +60,7 @@ def score_file(runner: Runner, table: Table, output: Path, method: str) -> None:
                 _foil_scores(runner, rows, method) if has_foils else _scores(runner, rows, method)
             )
             for row, fields in zip(rows, added):
-                file.write(json.dumps(row.fields | fields, ensure_ascii=False) + "\n")
+                file.write(json.dumps(row.fields | fields, ensure_ascii=False, default=str) + "\n")
                 tally["rows"] += 1
                 for name in ("wins", "blind_wins"):
                     tally[name] += fields.get(name, False)
@@ -81,7 +83,16 @@ def score_file(runner: Runner, table: Table, output: Path, method: str) -> None:
 
 
 def _valid_rows(table: Table, tally: Counter[str]) -> Iterator[TableRow]:
-    for row in table.strict_rows():
+    skipper = Skipper(warn, strict=True)
+    for row in table.events():
+        if not isinstance(row, TableRow):
+            skipper.take(row)
+            continue
+        if isinstance(row.values.get("image"), bytes | dict | list):
+            raise InputError(
+                f"{row.where}: its image is not a name. Choose a column of file names or keys with "
+                "--image_column."
+            )
         mturk = row.fields.get("mturk")
         votes = mturk.get("caption") if isinstance(mturk, dict) else None
         if isinstance(votes, int | float) and votes < _VALID_VOTES:

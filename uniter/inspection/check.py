@@ -10,6 +10,7 @@ from uniter.engines.base import Engine
 from uniter.inspection.findings import Findings, Kind
 from uniter.inspection.image_scan import scan_images
 from uniter.inspection.text_scan import scan_text
+from uniter.reports.pairs import PairsReport
 from uniter.terminal import say
 from uniter.training.pretrain import build_trainer
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
@@ -25,13 +26,17 @@ class _Part:
 
 
 def check_databases(
-    txt_db: TxtTokLmdb | None, val_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None
+    txt_db: TxtTokLmdb | None,
+    val_db: TxtTokLmdb | None,
+    img_db: DetectFeatLmdb | None,
+    report: PairsReport | None = None,
 ) -> None:
     parts = [_Part(txt_db, img_db, True)]
-    _conclude(_scan(parts if val_db is None else [*parts, _Part(val_db, img_db, False)]))
+    parts += [] if val_db is None else [_Part(val_db, img_db, False)]
+    _conclude(_scan(parts), parts, report)
 
 
-def check_config(source: str) -> None:
+def check_config(source: str, report: PairsReport | None = None) -> None:
     """Makes every check that `pretrain` makes at its start, then reads every record."""
     config = load_config(source)
     start = read_checkpoint(config.checkpoint) if config.checkpoint else None
@@ -49,7 +54,9 @@ def check_config(source: str) -> None:
         )
         for source in data.sources
     ]
-    _conclude(_scan(parts))
+    findings = _scan(parts)
+    findings.doubts += data.extractor_doubts(start)
+    _conclude(findings, parts, report)
 
 
 def _scan(parts: Sequence[_Part]) -> Findings:
@@ -81,9 +88,14 @@ def _scan(parts: Sequence[_Part]) -> Findings:
     return findings
 
 
-def _conclude(findings: Findings) -> None:
+def _conclude(findings: Findings, parts: Sequence[_Part], report: PairsReport | None) -> None:
+    if report is not None:
+        messages = findings.messages(fatal=True) + findings.messages(fatal=False)
+        report.write([(part.txt_db, part.img_db) for part in parts], messages)
+        say(f"Sampled captions and their images are in {report.path}.")
     for message in findings.messages(fatal=False):
         say(f"warning: {message}")
     if errors := findings.messages(fatal=True):
         raise InputError(f"Training would fail. {' '.join(errors)}")
-    say("Nothing here would stop training.")
+    doubted = ", but see the warnings" * bool(findings.messages(fatal=False))
+    say(f"Nothing here would stop training{doubted}.")

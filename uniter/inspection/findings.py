@@ -22,6 +22,7 @@ class Findings:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, Kind], int] = defaultdict(int)
         self._examples: dict[tuple[str, Kind], list[str]] = defaultdict(list)
+        self.doubts: list[str] = []  # warnings about a database as a whole
 
     def add(self, source: object, kind: Kind, example: str) -> None:
         key = str(source), kind
@@ -35,7 +36,7 @@ class Findings:
             f"{', ...' * (count > _NAMED)}). {kind.fix}"
             for (source, kind), count in self._counts.items()
             if kind.is_fatal == fatal
-        ]
+        ] + ([] if fatal else self.doubts)
 
 
 def say_histogram(title: str, values: Sequence[int]) -> None:

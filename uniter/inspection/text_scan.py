@@ -5,6 +5,7 @@ from array import array
 from uniter.inspection.findings import Findings, Kind, say_histogram
 from uniter.terminal import ProgressBar, say
 from uniter_data import InputError, TxtTokLmdb
+from uniter_data.doubts import unknown_tokens
 
 _REBUILD = "Rebuild the database with `uniter prepare-text`."
 _EMPTY = Kind("databases without captions", "Name another one.", True)
@@ -53,5 +54,6 @@ def scan_text(txt_db: TxtTokLmdb, findings: Findings) -> dict[str, list[str]]:
 
     say(f"{path}: {len(lens):,} captions of {len(captions_of):,} images, {sum(lens):,} tokens")
     say(f"  tokenizer: {vocabulary.name}; unknown tokens: {unknown / max(1, sum(lens)):.2%}")
+    findings.doubts += unknown_tokens(path, unknown, sum(lens), vocabulary.name)
     say_histogram("tokens in a caption", lens)
     return captions_of

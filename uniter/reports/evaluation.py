@@ -1,6 +1,5 @@
 """The report of an MLM evaluation."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from uniter.evaluation.conditions import MEANINGS, MlmJob
 from uniter.evaluation.highlights import SHOWN_WORDS, Highlights, ScoredCaption
 from uniter.evaluation.totals import metrics_table
-from uniter.reports.pages import data_url, write_page
+from uniter.reports.pages import box_percentages, thumbnail_url, write_page
 from uniter.terminal import warn
 from uniter_data import DetectFeatTxtTokDataset, InputError, TxtTokDataset
 from uniter_data.files.lines import Broken
@@ -94,9 +93,7 @@ class _Cards:
         if isinstance(dataset, DetectFeatTxtTokDataset):
             card["image"] = dataset.image_keys[dataset.image_of[caption.index]]
             card["photo"] = self._photo(card["image"]) if self._image_dir else None
-            boxes = dataset.regions(caption.index).boxes[:_SHOWN_BOXES].astype(float).clip(0, 1)
-            boxes[:, 2:4] -= boxes[:, :2]
-            card["boxes"] = (100 * boxes[:, :4]).round(1).tolist()
+            card["boxes"] = box_percentages(dataset.regions(caption.index).boxes[:_SHOWN_BOXES])
         return card
 
     def _texts(self, caption: ScoredCaption) -> list[tuple[str, str]]:
@@ -142,7 +139,4 @@ class _Cards:
         if picture is None or isinstance(picture, Broken):
             self.without_photo.add(key)
             return None
-        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        buffer = io.BytesIO()
-        picture.save(buffer, "JPEG", quality=82)
-        return data_url("jpeg", buffer.getvalue())
+        return thumbnail_url(picture, _THUMBNAIL)

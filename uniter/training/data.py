@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from uniter.checkpoints.locate import Checkpoint
 from uniter.checkpoints.restore import check_same_tokenizer
 from uniter.config.schema import DatasetConfig, TrainingConfig
 from uniter.limits import ModelLimits, check_budget, evenly_spaced
@@ -21,8 +22,10 @@ from uniter_data import (
     TxtTokLmdb,
     Vocabulary,
 )
+from uniter_data.doubts import box_doubts, extractor_doubts, text_doubts
 from uniter_data.errors import suggest
 from uniter_data.tokenization import DEFAULT_TOKENIZER
+from uniter_model.weights import IMG_LINEAR
 
 _FINGERPRINTED_EXAMPLES = 64
 
@@ -99,6 +102,18 @@ class RunData:
             if db.too_long
         ]
         return too_long + self._dataset_notes
+
+    def doubts(self, start: Checkpoint | None) -> list[str]:
+        """What would train without an error, and teach little."""
+        found = [doubt for txt_db in self.txt_dbs for doubt in text_doubts(txt_db)]
+        found += [doubt for img_db in self.img_dbs for doubt in box_doubts(img_db)]
+        return list(dict.fromkeys(found + self.extractor_doubts(start)))
+
+    def extractor_doubts(self, start: Checkpoint | None) -> list[str]:
+        if start is None or IMG_LINEAR not in start.trained_weights:
+            return []
+        trained_on = start.description.extractor
+        return [d for db in self.img_dbs for d in extractor_doubts(db, start.path, trained_on)]
 
     def _sources(self, entry: DatasetConfig, training: bool) -> list[Source]:
         tasks = [self.tasks[name] for name in entry.tasks]

@@ -59,9 +59,11 @@ def _train_with_these_ranks(
         spelled = engine.on_main(lambda: outcome_of(config, engine.world_size))
         engine.on_main(lambda: folder.check_same_outcome(past, spelled))
         source = past.checkpoint or config.checkpoint
-        trainer = build_trainer(
-            config, engine, shared_checkpoint(engine, source) if source else None
-        )
+        start = shared_checkpoint(engine, source) if source else None
+        trainer = build_trainer(config, engine, start)
+        for doubt in trainer.data.doubts(start) if engine.is_main else ():
+            warn(doubt)
+        del start  # it holds a second copy of the weights
         outcome = engine.on_main(lambda: spelled | _found_outcome(trainer))
         engine.on_main(lambda: folder.check_same_outcome(past, outcome))
         if past.checkpoint is not None:

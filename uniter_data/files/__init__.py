@@ -1,1 +1,1 @@
-"""Reading the text files that people save: delimited tables, JSON and JSON Lines."""
+"""Reading the files that people save: tables, JSON, spreadsheets, Parquet and tar shards."""

@@ -1,14 +1,14 @@
 """What the readers of caption files share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ijson
-
+from uniter_data.files.columns import as_name, as_text
+from uniter_data.files.embedded import Photograph
+from uniter_data.files.json_streams import json_items
 from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.tables import as_text
-from uniter_data.storage.json_files import json_stream
+from uniter_data.files.records import Aside
 
 MAX_CAPTION_CHARACTERS = 10_000
 
@@ -19,33 +19,61 @@ class Caption:
     image: str
     text: str
     split: str | None = None
+    fields: Mapping[str, Any] | None = None  # the whole record that it comes from
+    photograph: Photograph | None = None  # where it comes with the caption
 
 
 Captions = Iterator[Caption | Broken]
+CaptionEvents = Iterator[Caption | Aside]
+
+
+@dataclass
+class Numbering:
+    """Images are named by row number. Reading fills in what casts doubt on the count."""
+
+    first_row: int | None  # None unless the user has settled it
+    rows: int = 0
+    titles: int = 0
+    first_without_url: str | None = None  # where the first row is, if it has no URL
+    url_column: str = ""
 
 
 @dataclass(frozen=True)
 class CaptionFile:
     description: str
     read: Callable[[], Captions]
+    events: Callable[[], CaptionEvents] | None = None  # `read`, with all that it passes over
+    numbering: Numbering | None = None
+
+    @classmethod
+    def of(
+        cls,
+        description: str,
+        events: Callable[[], CaptionEvents],
+        numbering: Numbering | None = None,
+    ) -> "CaptionFile":
+        def read() -> Captions:
+            return (event for event in events() if isinstance(event, Caption | Broken))
+
+        return cls(description, read, events, numbering)
 
 
-def caption(where: str, image: Any, text: Any, split: Any = None) -> Caption | Broken:
-    image, text = as_text(image), as_text(text)
+def caption(
+    where: str, image: Any, text: Any, split: Any = None, fields: Mapping[str, Any] | None = None
+) -> Caption | Broken:
+    image, text = as_name(image), as_text(text)
     if not image or not text:
         return Broken(where, f"it has no {'caption' if image else 'image'}")
     if len(text) > MAX_CAPTION_CHARACTERS:
         return Broken(
             where, f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
         )
-    return Caption(where, image, text, as_text(split) or None)
+    return Caption(where, image, text, as_text(split) or None, fields)
 
 
 def json_objects(file: TextFile, prefix: str) -> Iterator[dict[str, Any]]:
     """The objects at an ijson `prefix`, streamed. Anything else there is an empty one."""
-    with json_stream(file.path) as stream:
-        for item in ijson.items(stream, prefix, use_float=True):
-            yield item if isinstance(item, dict) else {}
+    return (item if isinstance(item, dict) else {} for item in json_items(file, prefix))
 
 
 def objects_in(value: Any) -> list[dict[str, Any]]:

@@ -8,10 +8,18 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain
+
+from uniter_data.errors import InputError
 
 DELIMITERS = (",", "\t", ";", "|")
-IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|gif|bmp|webp|tiff?|ppm|pgm|avif|heic|heif|npz)"
+IMAGE_SUFFIX = r"\.(?:jpe?g|jpe|jfif|png|gif|bmp|webp|tiff?|ppm|pgm|avif|heic|heif|npz)"
 _MOST_LINES_IN_A_FIELD = 100
+_FARTHEST_CLOSING_QUOTE = 1_000_000  # characters
+
+
+class LongCellError(InputError):
+    """Its message begins with the line, and lacks the file."""
 
 
 class Splitter:
@@ -37,63 +45,81 @@ class Splitter:
         while (numbered := ahead.popleft() if ahead else next(source, None)) is not None:
             number, line = numbered
             if '"' in line:
-                yield number, self._fields(line, ahead, source)
+                yield number, self._fields(number, line, ahead, source)
             else:
                 yield number, line.split(self.delimiter)
 
     def _fields(
-        self, text: str, ahead: deque[tuple[int, str]], source: Iterator[tuple[int, str]]
+        self,
+        number: int,
+        text: str,
+        ahead: deque[tuple[int, str]],
+        source: Iterator[tuple[int, str]],
     ) -> list[str]:
-        fields, position = [], 0
+        fields: list[str] = []
+        position, has_one_pair = 0, text.count('"') == 2
         while position <= len(text):
-            if self._unclosed.match(text, position):
-                text = self._with_rest_of_field(text, position, ahead, source)
+            if self._unclosed.match(text, position) and (
+                joined := self._with_rest_of_field(text[position:], ahead, source)
+            ):
+                if joined.count("\n") <= _MOST_LINES_IN_A_FIELD:
+                    for _ in range(joined.count("\n")):
+                        ahead.popleft()
+                    text, position, has_one_pair = joined, 0, False
+                else:
+                    self._check_is_rows(number, joined, bool(fields))
             match = self._quoted.match(text, position)
-            if match and not self._is_literal(match, text):
+            if match and not (has_one_pair and self._is_literal(match, text)):
                 fields.append(match[1].replace('""', '"'))
+                position = match.end() + 1
             elif (match := self._backslashed.match(text, position)) and '\\"' in match[1]:
                 fields.append(match[1].replace('\\"', '"'))
+                position = match.end() + 1
             else:
-                match = None
-                fields.append(text[position:].partition(self.delimiter)[0])
-            position = (match.end() if match else position + len(fields[-1])) + 1
+                end = text.find(self.delimiter, position)
+                fields.append(text[position : end if end >= 0 else None])
+                position += len(fields[-1]) + 1
         return fields
 
     def _with_rest_of_field(
-        self,
-        text: str,
-        position: int,
-        ahead: deque[tuple[int, str]],
-        source: Iterator[tuple[int, str]],
-    ) -> str:
-        """`text` with the lines that close its quoted field, if any do."""
-        joined = text
-        for used in range(_MOST_LINES_IN_A_FIELD):
-            if used == len(ahead):
-                if (following := next(source, None)) is None:
-                    break
-                ahead.append(following)
-            joined += "\n" + ahead[used][1]
-            if '"' not in ahead[used][1] or self._unclosed.match(joined, position):
-                continue
-            match = self._quoted.match(joined, position)
-            if match and not self._spans_rows.search(match[1]):
-                for _ in range(used + 1):
-                    ahead.popleft()
-                return joined
-            break
-        return text
+        self, start: str, ahead: deque[tuple[int, str]], source: Iterator[tuple[int, str]]
+    ) -> str | None:
+        """`start` with the lines that close its quoted field, if any do. They stay `ahead`."""
+        lines, size = [start], 0
+        fetched: list[tuple[int, str]] = []
+        for place, numbered in enumerate(chain(ahead, source)):
+            if place >= len(ahead):
+                fetched.append(numbered)
+            lines.append(numbered[1])
+            size += len(numbered[1]) + 1
+            if '"' in numbered[1].replace('""', "") or size > _FARTHEST_CLOSING_QUOTE:
+                break
+        ahead.extend(fetched)
+        joined = "\n".join(lines)
+        match = self._quoted.match(joined)
+        return joined if match and not self._spans_rows.search(match[1]) else None
+
+    def _check_is_rows(self, number: int, joined: str, follows_a_field: bool) -> None:
+        """Two quotation marks far apart are strays if the lines between them are rows."""
+        *between, last = joined.split("\n")[1:]
+        is_a_table = follows_a_field or self.delimiter in last
+        rows = [self.delimiter in line for line in between if line.strip()]
+        if is_a_table and sum(rows) <= 0.9 * len(rows):
+            raise LongCellError(
+                f"line {number}: a quoted cell is over the limit of {_MOST_LINES_IN_A_FIELD} line "
+                "breaks. Shorten it, or remove its quotation mark if that is a stray."
+            )
 
     def _is_literal(self, match: re.Match[str], text: str) -> bool:
         """In a TSV, a lone pair of quotes that no writer would have needed is part of the text."""
         if self.delimiter != "\t" or re.search(r'["\t\n]', match[1]):
             return False
         others = (text[: match.start()] + text[match.end() :]).split("\t")
-        return text.count('"') == 2 and not all(map(_is_number_or_blank, others))
+        return not all(map(_is_number_or_blank, others))
 
 
 def _is_number_or_blank(text: str) -> bool:
-    return re.fullmatch(r"\s*-?[\d.]*\s*", text) is not None
+    return re.fullmatch(r"-?[\d.]*", text.strip()) is not None
 
 
 @cache

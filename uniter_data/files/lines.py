@@ -1,13 +1,20 @@
-"""A text file as numbered lines."""
+"""A text file, maybe under gzip, or a spreadsheet, as numbered lines."""
 
 import codecs
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
+from typing import IO
 
 from uniter_data.errors import InputError
+from uniter_data.files.containers import container_of, open_bytes
+from uniter_data.files.delimited import DELIMITERS
+from uniter_data.files.sheets import sheet_lines
 
 MAX_LINE_CHARACTERS = 1_000_000
 HEAD_LINES = 50
@@ -19,6 +26,8 @@ NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 class TextFile:
     path: Path
     encoding: str = "utf-8"
+    skip_lines: int = 0  # at the top; they are read as blank
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
@@ -32,6 +41,32 @@ class TextFile:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @cached_property
+    def container(self) -> str:
+        return container_of(self.path)
+
+    @property
+    def is_sheet(self) -> bool:
+        return self.container == "zip"
+
+    def delimiters(self, chosen: str | None) -> Sequence[str]:
+        """What may separate the cells of a line."""
+        return ["\t"] if self.is_sheet else [chosen] if chosen else DELIMITERS
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[str]]:
+        if self.container != "text":
+            raise InputError(
+                f"{self.path} is not text, but a file of the kind {self.container}. "
+                "Save the table as .xlsx or CSV, or name another file."
+            )
+        with open_bytes(self.path) as file:
+            # Undecodable bytes are let through as surrogates, so that we can name their line.
+            yield io.TextIOWrapper(file, self.encoding, "surrogateescape")
+
+    def number_of(self, line: str) -> int:
+        return next(number for number, text in self.lines() if text == line)
 
     def lines(self, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
         """Numbered from 1, without line ends or byte-order marks."""
@@ -56,8 +91,13 @@ class TextFile:
         return head
 
     def _pieces(self, limit: int) -> Iterator[tuple[int, str]]:
-        # Undecodable bytes are let through as surrogates, so that we can name their line.
-        with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
+        pieces = sheet_lines(self.path, self.sheet) if self.is_sheet else self._text_pieces(limit)
+        if not self.skip_lines:
+            return pieces
+        return ((number, line * (number > self.skip_lines)) for number, line in pieces)
+
+    def _text_pieces(self, limit: int) -> Iterator[tuple[int, str]]:
+        with self.opened() as file:
             for number in count(1):
                 try:
                     line = file.readline(limit + 1)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from uniter_data.errors import InputError
-from uniter_data.prepare.feature_files import norm_boxes
+from uniter_data.prepare.feature_arrays import norm_boxes
 from uniter_data.storage.array_records import Arrays
 from uniter_data.storage.image_layout import RegionRule
 

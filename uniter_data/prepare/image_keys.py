@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from uniter_data.errors import InputError
 from uniter_data.files.delimited import IMAGE_SUFFIX
+from uniter_data.files.embedded import Photograph
 
 _SUFFIX = re.compile(IMAGE_SUFFIX + "$", re.I)
 # How UNITER's released databases, and COCO itself, spell a numbered image.
@@ -47,6 +48,28 @@ class ImageKeys:
     def __call__(self, name: str) -> str:
         path = path_of(name)
         return self._longer.get(path) or path.rpartition("/")[2]
+
+
+class Namesakes:
+    """A stream of photographs may repeat one, but not give its name to another."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, int] = {}
+
+    def is_new(self, where: str, photograph: Photograph) -> bool:
+        key, mark = photograph.key or path_of(photograph.name), photograph.fingerprint
+        is_new = key not in self._seen
+        if self._seen.setdefault(key, mark) != mark:
+            fix = (
+                "Name one folder above them all"
+                if photograph.key
+                else "Pass --key_by_content to both prepare-images and prepare-text"
+            )
+            raise InputError(
+                f"{where}: an earlier photograph is also called {photograph.name!r}. {fix}, or "
+                "prepare the inputs into separate databases."
+            )
+        return is_new
 
 
 class KeyMatcher:

@@ -2,22 +2,41 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from uniter_data.errors import InputError
+from uniter_data.files.archives import shards_among
+from uniter_data.files.containers import container_of
 from uniter_data.files.lines import Broken, TextFile
+from uniter_data.files.records import Passed
 from uniter_data.files.visual_genome import read_phrases
-from uniter_data.prepare.extractors import ExtractorSettings, GridExtractor, load_extractor
+from uniter_data.prepare.extractors import (
+    Extractor,
+    ExtractorSettings,
+    GridExtractor,
+    load_extractor,
+    regions_in_use,
+)
+from uniter_data.prepare.feature_arrays import check_fractions, confident_first
 from uniter_data.prepare.feature_files import merged_source, npz_source, tsv_source
+from uniter_data.prepare.feature_hdf5 import hdf5_source
 from uniter_data.prepare.image_keys import KeyMatcher
-from uniter_data.prepare.photographs import photograph_source
-from uniter_data.prepare.skipping import Skipper
-from uniter_data.prepare.sources import ImageSource, identity_of, image_files, keyed_files
+from uniter_data.prepare.photograph_inputs import SHARD_KINDS, in_shards
+from uniter_data.prepare.photographs import photograph_source, streamed_source
+from uniter_data.prepare.skipping import BROKEN, Examples, Skipper
+from uniter_data.prepare.sources import (
+    ImageRecord,
+    ImageSource,
+    identity_of,
+    joined_source,
+    keyed_files,
+    listed_images,
+)
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.image_layout import RegionRule
 from uniter_data.storage.image_writer import DetectFeatLmdbWriter
@@ -35,49 +54,103 @@ class ImageJob:
     rule: RegionRule | None = None  # if given, it also cuts sources that choose their own regions
     compress: bool = False
     overwrite: bool = False
+    feature_dtype: str = "float32"  # of a TSV's payload
+    image_ids: Path | None = None  # names the rows of an HDF5 file
+    image_column: str | None = None  # of a table that holds photographs
+    key_by_content: bool = False
 
 
 @dataclass
 class ImageSummary:
     images: int
     continued: int  # those that an interrupted run had done
+    examples: Examples = field(default_factory=Examples)  # each: where, key, regions
 
 
 def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
-    for path in job.sources:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-    if all(any(path.glob("*/data.mdb")) for path in job.sources):
-        return merged_source([DetectFeatLmdb(path) for path in job.sources])
-    if len(job.sources) > 1:
+    databases = [path for path in job.sources if any(path.glob("*/data.mdb"))]
+    if len(databases) == len(job.sources):
+        return merged_source([DetectFeatLmdb(path) for path in databases])
+    if databases:
         raise InputError(
-            "Several sources can be given only to merge image databases. Prepare each source "
-            "into its own folder, then merge those."
+            f"{databases[0]} is an image database, and merges only with others. Prepare each "
+            "source into its own folder, then merge those."
         )
-    (path,) = job.sources
-    if path.is_file():
-        return tsv_source(TextFile(path))
-    names = image_files(path)
-    features = [name for name in names if name.lower().endswith(".npz")]
-    if not names:
-        raise InputError(f"{path} holds no photographs and no .npz files. Check the path.")
-    if len(features) == len(names):
-        return npz_source(path, keyed_files(path, names))
-    if features:
+    inputs, others = shards_among(job.sources)
+    folders = {path: _folder_files(path, others) for path in inputs if path.is_dir()}
+    shards = [path for path in inputs if path not in folders and container_of(path) in SHARD_KINDS]
+    photographs = [
+        path for path, files in folders.items() if not _is_npz(next(iter(files.values())))
+    ]
+    if not shards and not photographs:
+        return joined_source([_features(job, path, folders.get(path)) for path in inputs], others)
+    if features := [path for path in inputs if path not in {*shards, *photographs}]:
         raise InputError(
-            f"{path} holds both photographs and .npz files, such as {features[0]}. "
+            f"{features[0]} holds no photographs, but {[*shards, *photographs][0]} does. "
+            "Prepare them separately."
+        )
+    if job.boxes is not None and (shards or len(photographs) > 1):
+        raise InputError("--boxes needs the photographs in one folder. Name that.")
+    for shard in shards[:1]:  # a wrong file is refused before the extractor is fetched
+        next(in_shards([shard], job.image_column, job.key_by_content), None)
+    extractor = load_extractor(job.extractor)
+    sources = [_photographs(job, path, folders[path], extractor, skipper) for path in photographs]
+    if shards:
+        stream = partial(in_shards, shards, job.image_column, job.key_by_content)
+        source = streamed_source(shards, stream, extractor, job.batch_size)
+        source.identity += f"{job.image_column}{job.key_by_content}"
+        sources.append(source)
+    return joined_source(sources, others)
+
+
+def _is_npz(name: str) -> bool:
+    return name.lower().endswith(".npz")
+
+
+def _folder_files(folder: Path, others: list[Passed]) -> dict[str, str]:
+    """Key → relative path. The folder's remaining files join `others`."""
+    names, passed = listed_images(folder)
+    if not names and any(file.where.endswith("_info.npy") for file in passed):
+        raise InputError(
+            f"{folder} is in MMF's layout, whose _info.npy files are pickles and could run code. "
+            "Save each image as an .npz with features, bbox, image_w and image_h."
+        )
+    if not names:
+        raise InputError(
+            f"{folder} holds no photographs, .npz files or shards. Check the path, or name the "
+            "TSV or HDF5 files themselves."
+        )
+    features = list(filter(_is_npz, names))
+    if 0 < len(features) < len(names):
+        raise InputError(
+            f"{folder} holds both photographs and .npz files, such as {features[0]}. "
             "Put them in separate folders."
         )
-    files = keyed_files(path, names)
-    extractor = load_extractor(job.extractor)
+    others += passed
+    return keyed_files(folder, names)
+
+
+def _features(job: ImageJob, path: Path, files: Mapping[str, str] | None) -> ImageSource:
+    if files is not None:
+        return npz_source(path, files)
+    if _is_npz(path.name):
+        return npz_source(path.parent, keyed_files(path.parent, [path.name]))
+    if container_of(path) == "hdf5":
+        return hdf5_source(path, job.image_ids)
+    return tsv_source(TextFile(path), job.feature_dtype)
+
+
+def _photographs(
+    job: ImageJob, folder: Path, files: Mapping[str, str], extractor: Extractor, skipper: Skipper
+) -> ImageSource:
     if job.boxes is None:
-        return photograph_source(path, files, extractor, job.batch_size)
+        return photograph_source(folder, files, extractor, job.batch_size)
     if not isinstance(extractor, GridExtractor) or job.rule is not None:
         raise InputError(
             "--boxes needs a backbone, not a detector, and no region flags. Leave one out."
         )
-    boxes = _given_boxes(job.boxes, job.image_data, KeyMatcher(files, path), skipper)
-    source = photograph_source(path, files, extractor, job.batch_size, boxes)
+    boxes = _given_boxes(job.boxes, job.image_data, KeyMatcher(files, folder), skipper)
+    source = photograph_source(folder, files, extractor, job.batch_size, boxes)
     return replace(source, identity=source.identity + identity_of(iter([job.boxes])))
 
 
@@ -90,6 +163,7 @@ def _given_boxes(
     for row in read_phrases(path, image_data):
         if isinstance(row, Broken):
             skipper.skip(row)
+            skipper.left_out[BROKEN] -= 1  # the account is of images
         elif key := find(row.image):
             corners[key].extend(row.corners)
     if not corners:
@@ -114,19 +188,50 @@ def prepare_images(
         meta=meta,
         overwrite=job.overwrite,
         job=source.identity,
-        inputs=[*job.sources, *stores, job.boxes, job.image_data, job.extractor.name],
+        inputs=[
+            *job.sources,
+            *stores,
+            job.boxes,
+            job.image_data,
+            job.image_ids,
+            job.extractor.name,
+        ],
     ) as writer:
-        continued = len(writer)
-        advance(continued)
-        for record in source.read(lambda n, key: n % shards == index and key not in writer):
-            advance(1)
-            if isinstance(record, Broken):
-                skipper.skip(record)
+        summary = ImageSummary(0, len(writer))
+        advance(len(writer))
+
+        def wanted(number: int, key: str) -> bool:
+            skipper.left_out["other shards"] += number % shards != index
+            return number % shards == index and key not in writer
+
+        for record in (source.events or source.read)(wanted):
+            advance(isinstance(record, ImageRecord | Broken))
+            if not isinstance(record, ImageRecord):
+                skipper.take(record)
                 continue
             try:
-                writer.add(record.key, record.arrays, None if job.rule else record.count)
+                regions = _add(writer, record, source, job.rule)
             except InputError as error:
-                raise InputError(f"{record.where}: {error}") from None
+                raise InputError(f"{record.where}: {error} {source.hint}".strip()) from None
+            summary.examples.offer((record.where, record.key, regions))
         if not len(writer) and not job.shard:
-            raise InputError(f"No image of {job.sources[0]} could be read. Check the files.")
-        return ImageSummary(len(writer), continued)
+            fix = source.hint or "Check the files."
+            raise InputError(f"No image of {job.sources[0]} could be read. {fix}")
+        summary.images = len(writer)
+        return summary
+
+
+def _add(
+    writer: DetectFeatLmdbWriter, record: ImageRecord, source: ImageSource, rule: RegionRule | None
+) -> str:
+    """Returns what was stored, in words."""
+    arrays, count = record.arrays, None if rule else record.count
+    if source.is_imported:
+        check_fractions(arrays["norm_bb"])
+        arrays = confident_first(arrays, rule or RegionRule()) if count is None else arrays
+    if record.origin:
+        writer.note_origin(record.key, record.origin)
+    writer.add(record.key, arrays, count)
+    regions = regions_in_use((dict(arrays), count), rule or RegionRule())
+    box = ", ".join(f"{corner:.2f}" for corner in arrays["norm_bb"][regions - 1, :4].tolist())
+    return f"{regions} regions, {arrays['features'].shape[1]:,} wide; last box {box}"

@@ -1,26 +1,83 @@
-"""What happens to a broken row or an unreadable photograph."""
+"""The account of an input: whatever is not used is counted under a reason."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from uniter_data.files.lines import Broken
+from uniter_data.files.records import Aside, Notice
 
+BROKEN = "broken"
 _MOST_NAMED = 1000
+_MOST_SHOWN = 20
+_EXAMPLES = 4
+_SHOWN_CHARACTERS = 100
 
 
 @dataclass
 class Skipper:
-    """Names each one through `report` and counts it, or, if `strict`, stops at the first."""
+    """Names each broken record through `report`, or, if `strict`, stops at the first."""
 
     report: Callable[[str], None] = print
     strict: bool = False
-    count: int = 0
+    count: int = 0  # of the broken
+    left_out: Counter[str] = field(default_factory=Counter)  # everything, by reason
+    _shown: Counter[str] = field(default_factory=Counter, init=False)
 
     def skip(self, broken: Broken) -> None:
         if self.strict:
             raise broken.as_error()
         self.count += 1
+        self.left_out[BROKEN] += 1
         if self.count <= _MOST_NAMED:
             self.report(f"{broken}; left out")
         elif self.count == _MOST_NAMED + 1:
             self.report("From here on, broken input is only counted.")
+
+    def take(self, event: Aside) -> None:
+        if isinstance(event, Broken):
+            self.skip(event)
+        elif isinstance(event, Notice):
+            self._show("doubts", event.text)
+        else:
+            self.left_out[event.reason] += 1
+            if event.shown:
+                text = event.shown[:_SHOWN_CHARACTERS]
+                self._show(
+                    event.reason, f"{event.where} is no record, and is passed over: {text!r}"
+                )
+
+    def _show(self, kind: str, text: str) -> None:
+        self._shown[kind] += 1
+        if self._shown[kind] <= _MOST_SHOWN:
+            self.report(text)
+        elif self._shown[kind] == _MOST_SHOWN + 1:
+            self.report(f"There are more such {kind}, which are not shown.")
+
+    def account(self, used: int) -> str:
+        left_out = self.left_out.total()
+        reasons = ", ".join(f"{why}: {count:,}" for why, count in self.left_out.items() if count)
+        return f"Read {used + left_out:,}: {used:,} used + {left_out:,} left out" + (
+            f" ({reasons})." if reasons else "."
+        )
+
+
+class Examples:
+    """A few of all that are offered, from the first to the last, to show as they were read."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[str, ...]] = []
+        self._last: tuple[str, ...] = ()
+        self._offered, self._step = 0, 1
+
+    def offer(self, example: tuple[str, ...]) -> None:
+        if self._offered % self._step == 0:
+            self._kept.append(example)
+            if len(self._kept) > _EXAMPLES:
+                self._kept, self._step = self._kept[::2], 2 * self._step
+        self._offered, self._last = self._offered + 1, example
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        yield from self._kept
+        if self._kept and self._kept[-1] is not self._last:
+            yield self._last

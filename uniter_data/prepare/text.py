@@ -1,43 +1,46 @@
-"""`prepare-text`: from a caption file to a text database."""
+"""`prepare-text`: from captions to a text database."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import chain, pairwise
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, pairwise, permutations
 from pathlib import Path
+from typing import Any
 
 from toolz import partition_all
 
-from uniter_data.errors import InputError
+from uniter_data.errors import InputError, suggest
 from uniter_data.files.captions import Caption, CaptionFile
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.prepare.image_keys import ImageKeys, KeyMatcher, path_of
+from uniter_data.files.columns import cell, plain
+from uniter_data.files.lines import Broken
+from uniter_data.prepare.selection import Selection, Selector, TextSummary
 from uniter_data.prepare.skipping import Skipper
-from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.randomness import derive_seed
 from uniter_data.storage.ownership import Inputs
 from uniter_data.storage.text_writer import TxtTokLmdbWriter
 from uniter_data.vocabulary import Vocabulary
 
+__all__ = ["HeldOut", "Selection", "TextSummary", "prepare_text"]
+
 _TOKENIZED_AT_ONCE = 4096
+_OWN_FIELDS = ("input_ids", "img_fname", "raw", "id_")
 
 
-@dataclass
-class TextSummary:
-    captions: int = 0
-    images: int = 0
-    unselected: int = 0
-    without_image: Counter[str] = field(default_factory=Counter)  # captions by absent image
-    unused_listed: int = 0  # images of the list that have no caption
-    splits: set[str] = field(default_factory=set)
+@dataclass(frozen=True)
+class HeldOut:
+    """A share of the images, whose captions go to a second database."""
 
+    output_dir: Path
+    fraction: float
+    seed: int = 0
 
-@dataclass
-class Selection:
-    splits: Sequence[str] = ()
-    image_list: TextFile | None = None
-    img_db: DetectFeatLmdb | None = None
+    def among(self, keys: set[str]) -> set[str]:
+        """The choice does not depend on the order of the captions."""
+        if len(keys) == 1:
+            raise InputError("One image cannot be split in two. Leave out --val_fraction.")
+        count = max(1, min(len(keys) - 1, round(self.fraction * len(keys))))
+        return set(sorted(keys, key=lambda key: (derive_seed(self.seed, key), key))[:count])
 
 
 def prepare_text(
@@ -49,93 +52,112 @@ def prepare_text(
     overwrite: bool = False,
     advance: Callable[[int], None] = lambda count: None,
     inputs: Inputs = (),
+    held_out: HeldOut | None = None,
+    keep_columns: Sequence[str] = (),
 ) -> TextSummary:
-    """Captions are numbered from 0 in the file's order."""
+    """In each database, captions are numbered from 0 in the input's order."""
     if vocabulary.mask < 0:
         raise InputError(f"The tokenizer {vocabulary.name} has no mask token. Choose another.")
-    encode, summary = vocabulary.encoder, TextSummary()
-    keys = set()
-    with (
-        TxtTokLmdbWriter(output_dir, vocabulary, overwrite, [vocabulary.name, *inputs]) as writer,
-        ThreadPoolExecutor(1) as tokenizing,
-    ):
-        chunks = partition_all(_TOKENIZED_AT_ONCE, _selected(source, selection, skipper, summary))
+    folders = [output_dir, held_out.output_dir] if held_out else [output_dir]
+    _check_apart(folders)
+    kept, summary, inputs = _KeptColumns(keep_columns), TextSummary(), [vocabulary.name, *inputs]
+    with ExitStack() as stack:
+        writers = [
+            stack.enter_context(TxtTokLmdbWriter(folder, vocabulary, overwrite, inputs))
+            for folder in folders
+        ]
+        selector, keys, val_keys = Selector(source, selection), set(), set()
+        if held_out:
+            unreported = Skipper(lambda text: None, skipper.strict)
+            val_keys = held_out.among({k for _, k in selector.captions(unreported, TextSummary())})
+        for caption, key, ids in _tokenized(
+            selector.captions(skipper, summary), vocabulary, advance
+        ):
+            if not ids:
+                skipper.skip(Broken(caption.where, "its caption has no tokens"))
+                continue
+            writer = writers[key in val_keys]
+            writer.add(str(len(writer)), ids, key, raw=caption.text, **kept.of(caption))
+            keys.add(key)
+            summary.pairs.offer((caption.where, key, caption.text))
+            summary.tokens += len(ids)
+            summary.unknown_tokens += 0 if vocabulary.unk is None else ids.count(vocabulary.unk)
+        for folder, writer in zip(folders, writers):
+            if not len(writer):
+                raise InputError(
+                    f"No caption is left for {folder}. {_why_empty(selection, summary)}"
+                )
+        kept.check_all_seen()
+        summary.captions, summary.images = sum(map(len, writers)), len(keys)
+        summary.held_out = summary.captions - len(writers[0]), len(keys & val_keys)
+    return summary
+
+
+def _check_apart(folders: Sequence[Path]) -> None:
+    for one, other in permutations((folder.resolve() for folder in folders), 2):
+        if one.is_relative_to(other):
+            raise InputError("--val_output_dir must lie beside --output_dir. Name another folder.")
+
+
+def _tokenized(
+    captions: Iterator[tuple[Caption, str]], vocabulary: Vocabulary, advance: Callable[[int], None]
+) -> Iterator[tuple[Caption, str, list[int]]]:
+    with ThreadPoolExecutor(1) as tokenizing:
         started = (
-            (chunk, tokenizing.submit(encode, [caption.text for caption, _ in chunk]))
-            for chunk in chunks
+            (chunk, tokenizing.submit(vocabulary.encoder, [caption.text for caption, _ in chunk]))
+            for chunk in partition_all(_TOKENIZED_AT_ONCE, captions)
         )
         # One chunk is tokenized while the one before is written and the next is read.
         for (chunk, encoded), _ in pairwise(chain(started, [((), Future())])):
             for (caption, key), ids in zip(chunk, encoded.result()):
-                if ids:
-                    writer.add(str(len(writer)), ids, key, raw=caption.text)
-                    keys.add(key)
-                else:
-                    skipper.skip(Broken(caption.where, "its caption has no tokens"))
+                yield caption, key, ids
             advance(len(chunk))
-        if not len(writer):
+
+
+class _KeptColumns:
+    def __init__(self, names: Sequence[str]) -> None:
+        if own := [name for name in names if name in _OWN_FIELDS]:
             raise InputError(
-                f"No caption is left for {output_dir}. {_why_empty(selection, summary)}"
+                f"Records have a {own[0]!r} of their own. Leave it out of --keep_columns."
             )
-        summary.captions, summary.images = len(writer), len(keys)
-    return summary
+        self._names, self._unseen = names, set(names)
+        self._example: Sequence[str] = ()
+
+    def of(self, caption: Caption) -> dict[str, Any]:
+        """None for a cell that is absent. What msgpack lacks, such as a date, becomes text."""
+        if not self._names:
+            return {}
+        fields = caption.fields or {}
+        self._example = self._example or list(fields)
+        values = {name: cell(fields, name) for name in self._names}
+        if self._unseen:
+            present = set(map(plain, fields))
+            self._unseen = {
+                n for n in self._unseen if values[n] is None and plain(n) not in present
+            }
+        return {name: _storable(value) for name, value in values.items()}
+
+    def check_all_seen(self) -> None:
+        for name in sorted(self._unseen):
+            fix = suggest(name, self._example) if self._example else "Leave it out."
+            raise InputError(f"No row has the column {name!r} of --keep_columns. {fix}")
 
 
-def _selected(
-    source: CaptionFile, selection: Selection, skipper: Skipper, summary: TextSummary
-) -> Iterator[tuple[Caption, str]]:
-    splits = {name.strip().casefold() for names in selection.splits for name in names.split(",")}
-    listed = _listed_names(selection.image_list) if selection.image_list else None
-    in_list = None if listed is None else KeyMatcher(listed, selection.image_list)
-    stored = (
-        None if selection.img_db is None else KeyMatcher(selection.img_db, selection.img_db.img_dir)
-    )
-    keys: ImageKeys | None = None
-    used: set[str] = set()
-
-    @lru_cache(maxsize=1024)
-    def look_up(name: str) -> tuple[bool, str | None]:
-        """Whether the image is selected, and its key."""
-        nonlocal keys
-        if keys is None and "/" in path_of(name):  # only then can two images share a name
-            keys = ImageKeys(row.image for row in source.read() if isinstance(row, Caption))
-        key = path_of(name) if keys is None else keys(name)
-        if in_list is not None:
-            if (entry := in_list.find(name, key)) is None:
-                return False, None
-            used.add(entry)
-        return True, key if stored is None else stored.find(name, key)
-
-    for row in source.read():
-        if isinstance(row, Broken):
-            skipper.skip(row)
-            continue
-        if row.split is not None:
-            summary.splits.add(row.split.casefold())
-        in_split = not splits or (row.split or "").casefold() in splits
-        is_selected, key = look_up(row.image) if in_split else (False, None)
-        if not is_selected:
-            summary.unselected += 1
-        elif key is not None:
-            yield row, key
-        elif skipper.strict:
-            skipper.skip(Broken(row.where, f"its image {row.image!r} is not in the image database"))
-        else:
-            summary.without_image[row.image] += 1
-    summary.unused_listed = len(listed or ()) - len(used)
-    if unknown := sorted(splits - summary.splits):
-        known = (
-            f"It has {', '.join(sorted(summary.splits))}." if summary.splits else "Use --images."
-        )
-        raise InputError(f"The caption file has no split called {unknown[0]!r}. {known}")
-
-
-def _listed_names(file: TextFile) -> list[str]:
-    names = (line.strip(' \t,;"') for _, line in file.lines())
-    return list(dict.fromkeys(path_of(name) for name in names if name))
+def _storable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_storable, value))
+    if isinstance(value, dict):
+        return {_storable(str(key)): _storable(inner) for key, inner in value.items()}
+    if value is None or isinstance(value, float | bytes):
+        return value
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return value
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _why_empty(selection: Selection, summary: TextSummary) -> str:
+    if summary.namesake:
+        return summary.namesake
     if summary.without_image and selection.img_db is not None:
         example = next(iter(summary.without_image))
         return (

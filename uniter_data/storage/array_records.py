@@ -88,8 +88,10 @@ def encode_npz(arrays: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def decode_npz(source: Path | IO[bytes], names: Collection[str] | None = None) -> Arrays:
-    """The arrays called `names` (default: all), less stray 0-d entries."""
+def decode_npz(
+    source: Path | IO[bytes], names: Collection[str] | None = None, scalars: Collection[str] = ()
+) -> Arrays:
+    """The arrays called `names` (default: all), less 0-d entries other than `scalars`."""
     arrays = {}
     with zipfile.ZipFile(source) as archive:
         for member in archive.infolist():
@@ -98,7 +100,7 @@ def decode_npz(source: Path | IO[bytes], names: Collection[str] | None = None) -
                 continue
             with archive.open(member) as file:
                 shape, dtype = _read_npy_header(file)
-                if not shape:
+                if not shape and name not in scalars:
                     continue
                 if dtype.itemsize * math.prod(shape) > MAX_RECORD_BYTES:
                     raise ValueError(f"{name!r} is over the limit of 1 GiB for one image")

@@ -17,6 +17,7 @@ from uniter_data.storage.image_db import KEYS_RECORD
 from uniter_data.storage.image_layout import RegionRule, lmdb_name
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.lmdb_store import LmdbWriter
+from uniter_data.storage.origins import ORIGINS, Origin, append_origins
 from uniter_data.storage.ownership import LMDB_FILES, FolderKind, Inputs
 from uniter_data.storage.staging import StagedFolder, staged_file
 from uniter_data.storage.versions import FORMAT_VERSION
@@ -28,7 +29,8 @@ _JOURNAL_IMAGES, _JOURNAL_SECONDS = 256, 5
 _RULE = r"(th[-+.e\d]+_max\d+_min-?\d+|numbb\d+)"
 _IMAGE_DATABASE = FolderKind(
     "an image database",
-    rf"(all|feat_{_RULE})(_compressed)?/({LMDB_FILES})?|(meta|nbb_{_RULE})\.json",
+    rf"(all|feat_{_RULE})(_compressed)?/({LMDB_FILES})?|(meta|nbb_{_RULE})\.json"
+    r"|origins\.jsonl",
     stamped="meta.json",
     required="*/data.mdb",
 )
@@ -62,6 +64,7 @@ class DetectFeatLmdbWriter:
         self._counts: dict[str, int] = {}
         self._widths: dict[str, int] = {}
         self._unjournaled: dict[str, int] = {}
+        self._origins: dict[str, Origin] = {}
         self._committed_at = time.monotonic()
         name = lmdb_name(rule, keep_all, compress)
         self._continue_or_clear([job, name, asdict(rule), self._meta])
@@ -71,13 +74,11 @@ class DetectFeatLmdbWriter:
         progress, journal = self._stage.path / _PROGRESS, self._stage.path / _JOURNAL
         description = json.dumps(settings)
         if self._job and journal.exists() and progress.read_text() == description:
-            written = journal.read_bytes().partition(b"\0")[0]  # a power cut leaves NULs
-            whole_lines = written.rpartition(b"\n")[0].splitlines(keepends=True)
-            for line in whole_lines:
+            for line in _keep_whole_lines(journal):
                 self._widths, counts = json.loads(line)
                 self._counts.update(counts)
-            with staged_file(journal) as path:
-                path.write_bytes(b"".join(line.rstrip() + b"\n" for line in whole_lines))
+            if (self._stage.path / ORIGINS).exists():
+                _keep_whole_lines(self._stage.path / ORIGINS)
         else:
             self._stage.clear()
             progress.write_text(description)
@@ -106,6 +107,10 @@ class DetectFeatLmdbWriter:
         if is_due or len(self._unjournaled) >= _JOURNAL_IMAGES:
             self._commit()
 
+    def note_origin(self, key: str, origin: Origin) -> None:
+        """Before `add`, so that an interruption cannot part them."""
+        self._origins[key] = origin
+
     def _as_float16(self, key: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
         given = {name: np.asarray(arrays[name]) for name in ARRAY_NAMES if name in arrays}
         if "conf" in given:
@@ -133,6 +138,9 @@ class DetectFeatLmdbWriter:
 
     def _commit(self) -> None:
         self._store.commit()
+        if self._origins:
+            append_origins(self._stage.path, self._origins)
+            self._origins = {}
         with (self._stage.path / _JOURNAL).open("a") as journal:
             journal.write(json.dumps([self._widths, self._unjournaled]) + "\n")
         self._unjournaled, self._committed_at = {}, time.monotonic()
@@ -169,6 +177,14 @@ class DetectFeatLmdbWriter:
         (folder / _JOURNAL).unlink()
         (folder / _PROGRESS).unlink()
         self._stage.publish()
+
+
+def _keep_whole_lines(file: Path) -> list[bytes]:
+    written = file.read_bytes().partition(b"\0")[0]  # a power cut leaves NULs
+    lines = written.rpartition(b"\n")[0].splitlines()
+    with staged_file(file) as path:
+        path.write_bytes(b"".join(line + b"\n" for line in lines))
+    return lines
 
 
 def shape_problem(arrays: Mapping[str, np.ndarray]) -> str | None:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,9 +32,17 @@ def json_stream(path: Path) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def read_json_map(path: Path) -> dict[str, Any]:
+def read_json_map(path: Path, is_typed: bool = False) -> dict[str, Any]:
+    """`is_typed` by a person, as a config is: then a repeated key is refused."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(content := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{path} has the key {key!r} twice. Remove one.")
+        return content
+
     with json_stream(path) as file:
-        content = json.load(file)
+        content = json.load(file, object_pairs_hook=without_repeats if is_typed else None)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold one JSON object, {{...}}. Check the path.")
     return content

@@ -1,0 +1,212 @@
+"""The shapes that a table takes in JSON, each read as records."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from uniter_data.errors import InputError
+from uniter_data.files.columns import Column, as_text, has_required, names_in, shape_of
+from uniter_data.files.json_streams import JsonObject, json_entries, json_items, survey
+from uniter_data.files.lines import HEAD_LINES, Broken, TextFile
+from uniter_data.files.records import EMPTY, TITLE, Events, Passed, Record, RecordSource
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=JsonObject.from_pairs)
+Labelled = Iterable[tuple[object, Any]]
+
+
+def json_kind(head: Sequence[str]) -> str | None:
+    """`lines`, `list` or `map` for a file that begins with these lines; None if it is not JSON."""
+    start = "".join(line[:100].strip() for line in head[:3])
+    if re.match(r'\[\s*([{\]]|\[\s*["\d])', start):
+        return "list"
+    is_braced = re.match(r'\{\s*["}]', start) is not None
+    if len(head) > 1 and any(isinstance(_parse(line), dict) for line in head):
+        return "lines" if not is_braced or head[1][0] == "{" or _parse(head[0]) else "map"
+    return "map" if is_braced else None
+
+
+def open_json(file: TextFile, kind: str, columns: Sequence[Column]) -> RecordSource:
+    if kind == "lines":
+        return RecordSource("JSON Lines", lambda: _lines(file))
+    if kind == "list":
+        return _source(file, "a JSON list", lambda: enumerate(json_items(file, "item"), 1))
+    values, lengths = survey(file, HEAD_LINES)
+    return (
+        _rows_under_keys(file, columns, values)
+        or _columns_under_keys(file, columns, values, lengths)
+        or _keyed_by_image(file, columns, values)
+        or _map_of_rows(file, values)
+    )
+
+
+def _source(file: TextFile, description: str, items: Callable[[], Labelled]) -> RecordSource:
+    def events() -> Events:
+        name = str(file)
+        return (_event(f"{name}, item {label!r}", item) for label, item in items())
+
+    return RecordSource(description, events)
+
+
+def _event(where: str, item: Any) -> Record | Passed | Broken:
+    if isinstance(item, list):  # a row without names, whose columns go by number
+        item = {str(number): value for number, value in enumerate(item, 1)}
+    if not isinstance(item, dict):
+        return Broken(where, "it is not a JSON object")
+    if repeated := getattr(item, "repeated", None):
+        return Broken(where, f"it has the key {repeated!r} twice")
+    return Record(where, item) if item else Passed(where, EMPTY, may_be_row=True)
+
+
+def _parse(line: str) -> Any:
+    try:
+        return _DECODER.decode(line.strip().removesuffix(","))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _lines(file: TextFile) -> Events:
+    name, is_at_top = str(file), True
+    for number, line in file.lines():
+        where = f"{name}, line {number}"
+        if not line.strip():
+            yield Passed(where, EMPTY)
+        elif line.startswith(("#", "//")) or (is_at_top and not re.search('[{}]|":', line)):
+            yield Passed(where, TITLE, line)
+        else:
+            is_at_top = False
+            yield _event(where, _parse(line))
+
+
+def _items_of(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in _items_of(value):
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _rows_under_keys(
+    file: TextFile, columns: Sequence[Column], values: dict[str, Any]
+) -> RecordSource | None:
+    """{"data": [rows]}, or one such list for each split, or for each image."""
+    if isinstance(names := values.get("columns"), list) and "data" in values:
+
+        def split_rows() -> Labelled:
+            for number, row in enumerate(json_items(file, "data.item"), 1):
+                is_full = isinstance(row, list) and len(row) == len(names)
+                yield number, dict(zip(map(str, names), row)) if is_full else None
+
+        return _source(file, "a table that pandas split", split_rows)
+    keys = [k for k, value in values.items() if has_required(columns, names_in(_items_of(value)))]
+    if not keys or has_required(columns, names_in(list(values.values()))):
+        return None
+
+    def under_one() -> Labelled:
+        if isinstance(values[keys[0]], dict):
+            return json_entries(file, keys[0])
+        return enumerate(json_items(file, f"{keys[0]}.item"), 1)
+
+    def under_each() -> Labelled:
+        for key, value in json_entries(file, ""):
+            if key in keys or key not in values:
+                for number, row in enumerate(_items_of(value) or [None], 1):
+                    if isinstance(row, dict) and row and len(values) < HEAD_LINES:
+                        row.setdefault("split", key)
+                    yield f"{key}/{number}", row
+
+    if len(keys) == 1 and len(values) < HEAD_LINES:
+        return _source(file, f"the rows under {keys[0]!r}", under_one)
+    return _source(file, f"the rows under {keys[0]!r} and the keys like it", under_each)
+
+
+def _columns_under_keys(
+    file: TextFile, columns: Sequence[Column], values: dict[str, Any], lengths: dict[str, int]
+) -> RecordSource | None:
+    """Parallel lists, or pandas' map for each column."""
+    ours = [name for c in columns if c.required for name in c.candidates(list(values))]
+    kinds = {type(values[name]) for name in ours}
+    if kinds == {dict}:
+
+        def by_index() -> Labelled:
+            maps = {key: cells for key, cells in json_entries(file, "") if isinstance(cells, dict)}
+            for index in dict.fromkeys(chain(*(maps[name] for name in ours))):
+                yield index, {name: cells.get(index) for name, cells in maps.items()}
+
+        return _source(file, "a JSON map of columns", by_index)
+    if kinds != {list}:
+        return None
+    length = lengths[ours[0]]
+    lists = [name for name, value in values.items() if isinstance(value, list)]
+    for name in lists:
+        holds_urls = any(shape_of(as_text(value)) == "URL" for value in values[name])
+        if lengths[name] != length and (name in ours or holds_urls):
+            raise InputError(
+                f"{file}: {ours[0]!r} has {length:,} items, but {name!r} has {lengths[name]:,}, "
+                "so they cannot be paired. Make the lists equally long."
+            )
+    names = [name for name in lists if lengths[name] == length]
+
+    def by_position() -> Labelled:
+        rows = zip(*(json_items(file, f"{name}.item") for name in names))
+        return enumerate((dict(zip(names, row)) for row in rows), 1)
+
+    return _source(file, "parallel JSON lists", by_position)
+
+
+def _keyed_by_image(
+    file: TextFile, columns: Sequence[Column], values: dict[str, Any]
+) -> RecordSource | None:
+    """{image: caption}, where the caption may be a list, or stand in an object."""
+    required = {column.role: column for column in columns if column.required}
+    if set(required) != {"image", "caption"} or required["image"].is_named:
+        return None
+    items = list(values.values())
+    cells = [as_text(leaf) for leaf in _leaves(items)]
+    if not items or any(shape_of(text) in ("file", "URL") for text in cells):
+        return None  # the images are among the values, so the keys are something else
+    if any(column.candidates(list(values)) for column in required.values()):
+        return None
+    if all(isinstance(item, dict) for item in items):
+        if required["image"].candidates(names_in(items)):
+            return None
+
+        def fields(key: str, value: Any) -> Any:
+            return {"image": key, **value} if isinstance(value, dict) else value
+
+    elif sum(shape_of(key) not in (None, "word") for key in values) * 2 > len(values) or all(
+        " " in text for text in cells if text
+    ):
+
+        def fields(key: str, value: Any) -> Any:
+            return {"image": key, "caption": value}
+
+    else:
+        return None
+    return _source(
+        file,
+        "a JSON map from image to captions",
+        lambda: ((key, fields(key, value)) for key, value in json_entries(file, "")),
+    )
+
+
+def _map_of_rows(file: TextFile, values: dict[str, Any]) -> RecordSource:
+    """{id: row}, or failing that, one row. Rows that lack a column still lend their names."""
+
+    def only_row() -> Iterator[Record | Passed | Broken]:
+        return (_event(f"{file}, line 1", row) for row in json_items(file, ""))
+
+    if 2 * sum(isinstance(value, dict) for value in values.values()) > len(values):
+        return _source(file, "a JSON map", lambda: json_entries(file, ""))
+    source = RecordSource("one JSON object", only_row)
+    inner = [item for value in values.values() if isinstance(value, list) for item in value]
+    if names := names_in(inner):
+        source.header = names + list(values)
+    return source
