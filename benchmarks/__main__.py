@@ -39,6 +39,7 @@ BENCHMARKS = {
     "save": saving.run,
     "captions": preparing.captions,
     "features": preparing.features,
+    "tar": preparing.tar,
     "extraction": preparing.extraction,
     "quality": quality.run,
 }

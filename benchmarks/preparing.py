@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import tarfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +16,8 @@ from uniter.cli.main import main
 from uniter.hardware.device import keep_freed_memory
 from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
 from uniter_data.prepare.images import ImageJob, prepare_images
-from uniter_data.prepare.photographs import photograph_source
+from uniter_data.prepare.photograph_inputs import in_shards
+from uniter_data.prepare.photographs import photograph_source, streamed_source
 from uniter_data.prepare.skipping import Skipper
 from uniter_data.prepare.sources import image_files, keyed_files
 from uniter_data.tokenization import DEFAULT_TOKENIZER, load_tokenizer
@@ -70,15 +73,48 @@ def features(setting: Setting) -> list[str]:
     return [f"peak memory for 5,000 images is {ratio(many, few)} that for 500: {max(many):,.0f} MB"]
 
 
-def extraction(setting: Setting) -> list[str]:
-    """From JPEG files of Flickr's usual size to a finished database, against the model alone."""
-    keep_freed_memory()
-    folder: Path = setting.folder / "photographs"
-    folder.mkdir()
+def _photographs(folder: Path) -> Path:
+    """Of Flickr's usual size."""
+    folder.mkdir(exist_ok=True)
     generator = np.random.default_rng(0)
     for number in range(PHOTOGRAPHS):
         coarse = Image.fromarray(generator.integers(256, size=(94, 125, 3), dtype=np.uint8))
         coarse.resize((500, 375)).save(folder / f"{number}.jpg", quality=90)
+    return folder
+
+
+def _tar_shard(photographs: Path, samples: int) -> Path:
+    path, text = photographs.with_name(f"{samples}.tar"), photographs.with_name("caption.txt")
+    text.write_text("A dog runs across a field of tall grass .")
+    with tarfile.open(path, "w") as shard:
+        for number in range(samples):
+            shard.add(photographs / f"{number % PHOTOGRAPHS}.jpg", f"{number:09}.jpg")
+            shard.add(text, f"{number:09}.txt")
+    return path
+
+
+def tar(setting: Setting) -> list[str]:
+    """One shard, so that nothing is freed between shards."""
+    photographs = _photographs(setting.folder / "photographs")
+    shards, lines = [_tar_shard(photographs, samples) for samples in (500, 5000)], []
+    for command, *flags in (["prepare-text"], ["prepare-images", "--grid=2", "--image_size=28"]):
+        rounds = [
+            [in_own_process(_command, setting, command, shard, *flags)[1] for shard in shards]
+            for _ in range(setting.repeats)
+        ]
+        few, many = zip(*rounds)
+        lines.append(
+            f"{command}: peak memory for 5,000 samples is {ratio(many, few)} that for 500: "
+            f"{max(many):,.0f} MB"
+        )
+    return lines
+
+
+def extraction(setting: Setting) -> list[str]:
+    """From JPEG files, or a tar of them, to a finished database, against the model alone."""
+    keep_freed_memory()
+    folder = _photographs(setting.folder / "photographs")
+    shards = [_tar_shard(folder, PHOTOGRAPHS)]
     extractor = load_extractor(ExtractorSettings(grid=3, image_size=126))
     job = ImageJob(sources=[folder], output_dir=setting.folder / "extracted", overwrite=True)
     ready = extractor.normalised(np.zeros((job.batch_size, 126, 126, 3), np.uint8))
@@ -88,10 +124,17 @@ def extraction(setting: Setting) -> list[str]:
         files = keyed_files(folder, image_files(folder))
         prepare_images(job, photograph_source(folder, files, extractor, job.batch_size), Skipper())
 
+    def from_tar() -> None:
+        stream = partial(in_shards, shards, None, False)
+        prepare_images(job, streamed_source(shards, stream, extractor, job.batch_size), Skipper())
+
     def bare() -> None:
         for _ in range(PHOTOGRAPHS // job.batch_size):
             model(ready)
 
-    times = interleaved({"ours": ours, "bare": bare}, setting.repeats)
-    rate = PHOTOGRAPHS / median(times["ours"])
-    return [f"{ratio(times['bare'], times['ours'])} the bare model's rate, {rate:.0f} images/s"]
+    times = interleaved({"a folder": ours, "a tar": from_tar, "bare": bare}, setting.repeats)
+    return [
+        f"from {name}: {ratio(times['bare'], times[name])} the bare model's rate, "
+        f"{PHOTOGRAPHS / median(times[name]):.0f} images/s"
+        for name in ("a folder", "a tar")
+    ]

@@ -117,6 +117,10 @@ def test_a_workbook_is_read_as_it_is_shown(preparing, tmp_path):
     assert "line 3: it has no caption" in preparing.printed
     book.create_sheet("Notes").append(["to do"])
     book.save(tmp_path / "in.xlsx")
+    assert preparing.text(tmp_path / "in.xlsx") == expected
+    assert "the sheet 'Sheet' (not 'Notes')" in preparing.printed
+    book["Notes"].append(["image", "caption"])
+    book.save(tmp_path / "in.xlsx")
     assert "'Sheet', 'Notes'. Choose one with --sheet" in preparing.text_refused(
         tmp_path / "in.xlsx"
     )

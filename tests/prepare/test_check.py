@@ -105,7 +105,7 @@ def test_a_feature_file_is_as_good_as_its_key(cli, refused, preparing, make_conf
     ask = ["fill-mask", *model, "a [MASK] kite", "--image"]
     by_key = cli(*ask, "1.npz", *stored)
     assert cli(*ask, folder / "feats/1.npz") == by_key != cli(*ask, folder / "feats/4.npz")
-    assert cli(*ask, CASES / "features_bua_npz/feats/1.npz") == by_key
+    assert cli(*ask, CASES / "features_bua_npz/feats/1.npz") == cli(*ask, "2.npz", *stored)
     assert "fractions" in refused(*ask, CASES / "bad_boxes_b/feats/1.npz")
     table = ["--input", CASES / "tables/sc_url.csv", "--output", tmp_path / "out.jsonl"]
     assert "--img_db would be unused" in refused("score", *model, *stored, *table)

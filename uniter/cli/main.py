@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from uniter.terminal import say_error
 
     skip_collection_at_exit()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a caption may be beyond the locale's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with memory_failures():
             return command.run(args) or 0

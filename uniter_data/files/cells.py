@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 from uniter_data.files.columns import plain
@@ -48,7 +49,7 @@ def _parsed(text: str) -> Any:
     if len(text) > _LONGEST_PARSED:
         return text
     with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
-        for parse in (json.loads, _printed_list, ast.literal_eval):
+        for parse in (partial(json.loads, strict=False), _printed_list, ast.literal_eval):
             try:
                 value = parse(text)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

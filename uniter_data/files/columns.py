@@ -100,7 +100,7 @@ def shape_of(text: str) -> str | None:
         return "URL"
     if IMAGE_NAME.fullmatch(text):
         return "file"
-    if not text or " " in text:
+    if not text or " " in text or "\xa0" in text:
         return None
     if text.isdecimal():
         return "number"

@@ -38,6 +38,14 @@ class Splitter:
     def split(self, line: str) -> list[str]:
         return next(self.records([(1, line)]))[1]
 
+    def is_prose(self, line: str, rows: Iterable[str]) -> bool:
+        """Whether a space follows each separator of `line`, as it does in none of the `rows`."""
+
+        def is_spaced(text: str) -> bool:
+            return all(field[:1] == " " for field in self.split(text)[1:])
+
+        return self.delimiter in ",;" and is_spaced(line) and not any(map(is_spaced, rows))
+
     def records(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
         """Each record's first line number and its fields, which keep the spaces around them."""
         source = iter(lines)

@@ -1,7 +1,7 @@
 """Lines of separated cells as records: finding the header, and accounting for every line."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from uniter_data.errors import InputError
@@ -18,6 +18,7 @@ from uniter_data.files.records import (
     Record,
     RecordSource,
 )
+from uniter_data.files.sheets import filled_sheets
 
 _DELIMITER_NAMES = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 
@@ -131,18 +132,36 @@ def open_grid(
     if has_required(columns, header):
         _check_titles(grid, head)
     kind = f"a table separated by {_DELIMITER_NAMES.get(separator, separator)}"
-    return RecordSource("a spreadsheet" if file.is_sheet else kind, grid.events, header)
+    if file.is_sheet:
+        others = [name for name in filled_sheets(file.path) if name != file.sheet]
+        kind = f"the sheet {file.sheet!r}" + f" (not {', '.join(map(repr, others))})" * bool(others)
+    return RecordSource(kind, grid.events, header)
+
+
+def with_sheet(file: TextFile, columns: Sequence[Column]) -> TextFile:
+    """Of a workbook, the one sheet that has our columns, or else the only one."""
+    if not file.is_sheet:
+        return file
+    sheets = [replace(file, sheet=name) for name in filled_sheets(file.path)]
+    if file.sheet:
+        sheets = [sheet for sheet in sheets if plain(sheet.sheet or "") == plain(file.sheet)]
+    if len(sheets) > 1:
+        split = splitter("\t").split
+        sheets = [s for s in sheets if any(has_required(columns, split(row)) for row in s.head())]
+    return sheets[0] if len(sheets) == 1 else file
 
 
 def _check_titles(grid: Grid, head: Sequence[str]) -> None:
     """Sorting a file, or adding rows at its top, leaves records above its header."""
-    rows = [row for row in map(grid.cells, head[grid.titles + 1 :]) if len(row) == len(grid.names)]
+    lines = [line for line in head[grid.titles + 1 :] if len(grid.cells(line)) == len(grid.names)]
+    rows = list(map(grid.cells, lines))
     shapes = [set(map(shape_of, filter(None, column))) for column in zip(*rows)]
     ids = {n: found for n, found in enumerate(shapes) if found and None not in found}
     for line in head[: grid.titles]:
         cells = grid.cells(line)
         is_full = len(cells) == len(grid.names) and sum(map(bool, cells)) > 1
-        if is_full and ids and all(shape_of(cells[n]) in ids[n] for n in ids):
+        has_ids = is_full and ids and all(shape_of(cells[n]) in ids[n] for n in ids)
+        if has_ids and not splitter(grid.delimiter).is_prose(line, lines):
             number = grid.file.number_of(head[grid.titles])
             raise InputError(
                 f"{grid.file}: {line[:60]!r} could be a record, but stands above the header in "

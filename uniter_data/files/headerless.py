@@ -118,7 +118,7 @@ def headerless_records(
         return None
     layout = layout._replace(text=layout.text if text is None else text)
     titles, header = _above_rows(file, head, layout, counts_first_line)
-    if header and text is None and (layout.format == "ids" or _text_columns(head, layout) > 1):
+    if header and text is None and not _is_only_prose(head, layout):
         return None  # the header says which is the caption, in words that we do not know
     names = [str(number) for number in range(1, layout.width + 1)]
     grid = Grid(file, layout.delimiter, names, titles, header, layout.text == layout.width - 1)
@@ -157,24 +157,22 @@ def _above_rows(
 
 def _may_be_record(line: str, sure: Sequence[str], layout: _Layout) -> bool:
     """It has the width of the `sure` records. Is it a title that happens to hold a separator?"""
-
-    def has_prose_comma(line: str) -> bool:
-        fields = splitter(layout.delimiter).split(line)
-        return layout.delimiter in ",;" and all(field[:1] == " " for field in fields[1:])
-
     cells = layout.cells(line)
     name, words = cells[layout.image], cells[layout.text]
     if not sure:
         return " " not in name
-    if words.isdecimal() or (has_prose_comma(line) and not any(map(has_prose_comma, sure))):
+    if words.isdecimal() or splitter(layout.delimiter).is_prose(line, sure):
         return False
     return " " not in name or any(" " in layout.cells(row)[layout.image] for row in sure)
 
 
-def _text_columns(head: Sequence[str], layout: _Layout) -> int:
+def _is_only_prose(head: Sequence[str], layout: _Layout) -> bool:
+    """Whether the caption's column holds sentences, and no other column holds words."""
     rows = [layout.cells(line) for line in head if layout.names_image(line)]
     columns = zip(*(row for row in rows if len(row) == layout.width))
-    return sum(any(text and shape_of(text) in (None, "word") for text in c) for c in columns)
+    shapes = [set(map(shape_of, filter(None, column))) for column in columns]
+    wordy = [found for found in shapes if found & {None, "word"}]
+    return len(wordy) == 1 and None in wordy[0]
 
 
 def open_headerless(

@@ -4,7 +4,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from uniter_data.errors import InputError
 MAX_UNPACKED_BYTES = 4 << 30
 
 
-def sheet_lines(path: Path, name: str | None) -> Iterator[tuple[int, str]]:
-    """Each row's number, and its cells between tabs."""
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles, which we do not read
@@ -23,11 +23,9 @@ def sheet_lines(path: Path, name: str | None) -> Iterator[tuple[int, str]]:
             if sum(part.file_size for part in zipfile.ZipFile(file).filelist) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} is over the limit of 4 GiB unpacked. Save it as CSV.")
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-                for number, row in enumerate(_chosen(book, name, path).iter_rows(), 1):
-                    cells = [_shown(cell).replace('"', '""') for cell in row]
-                    while cells and not cells[-1].strip():
-                        cells.pop()
-                    yield number, "\t".join(f'"{cell}"' for cell in cells) or "\t"
+                for sheet in book.worksheets:
+                    sheet.reset_dimensions()  # some writers state too few rows
+                yield book
     except InputError:
         raise
     except Exception as error:  # zip, XML and openpyxl share no base class
@@ -37,20 +35,28 @@ def sheet_lines(path: Path, name: str | None) -> Iterator[tuple[int, str]]:
         ) from None
 
 
-def _chosen(book: Any, name: str | None, path: Path) -> Any:
-    for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some writers state too few rows, and the rest would be lost
-    if name is None:
+def filled_sheets(path: Path) -> list[str]:
+    """The names of those that are neither empty nor hidden."""
+    with _workbook(path) as book:
         visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-        found = [sheet for sheet in visible if any(map(any, sheet.values))] or book.worksheets[:1]
-    else:
-        found = [sheet for sheet in book.worksheets if sheet.title.casefold() == name.casefold()]
-    if len(found) != 1:
-        titles = ", ".join(repr(sheet.title) for sheet in found or book.worksheets)
-        raise InputError(
-            f"{path} has the sheets {titles}. Choose one with --sheet, or save it alone."
-        )
-    return found[0]
+        return [sheet.title for sheet in visible if any(map(any, sheet.values))]
+
+
+def sheet_lines(path: Path, name: str | None) -> Iterator[tuple[int, str]]:
+    """Each row's number, and its cells between tabs."""
+    wanted = {title.casefold() for title in ([name] if name else filled_sheets(path))}
+    with _workbook(path) as book:
+        found = [sheet for sheet in book.worksheets if sheet.title.casefold() in wanted]
+        if wanted and len(found) != 1:
+            titles = ", ".join(repr(sheet.title) for sheet in found or book.worksheets)
+            raise InputError(
+                f"{path} has the sheets {titles}. Choose one with --sheet, or save it alone."
+            )
+        for number, row in enumerate(found[0].iter_rows() if found else (), 1):
+            cells = [_shown(cell).replace('"', '""') for cell in row]
+            while cells and not cells[-1].strip():
+                cells.pop()
+            yield number, "\t".join(f'"{cell}"' for cell in cells) or "\t"
 
 
 def _shown(cell: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from uniter_data.errors import InputError
 from uniter_data.files.arrow import open_arrow
 from uniter_data.files.columns import Column, as_name, as_text, cell, names_in, plain
-from uniter_data.files.grids import open_grid
+from uniter_data.files.grids import open_grid, with_sheet
 from uniter_data.files.json_records import json_kind, open_json
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.files.records import Aside, Record, RecordSource
@@ -34,6 +34,7 @@ def open_records(file: TextFile, columns: Sequence[Column], delimiter: str | Non
     """`columns` tell the header from a title, and one shape of JSON from another."""
     if file.container in ("parquet", "arrow"):
         return open_arrow(file.path, file.container)
+    file = with_sheet(file, columns)
     head = file.head()
     kind = json_kind(head)
     return open_json(file, kind, columns) if kind else open_grid(file, head, columns, delimiter)

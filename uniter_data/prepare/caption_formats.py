@@ -21,6 +21,7 @@ from uniter_data.files.captions import (
 )
 from uniter_data.files.columns import CAPTION_COLUMN, IMAGE_COLUMN, as_name
 from uniter_data.files.containers import container_of
+from uniter_data.files.grids import with_sheet
 from uniter_data.files.headerless import headerless_records
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.files.sidecars import Sidecars
@@ -100,6 +101,7 @@ def open_captions(
 
 
 def _open_file(file: TextFile, options: CaptionOptions) -> CaptionFile:
+    file = with_sheet(file, options.columns(with_image=False))
     is_columnar = file.container in ("parquet", "arrow")
     head = [] if is_columnar else file.head()
     kind, format = json_kind(head), options.format
@@ -124,6 +126,11 @@ def _open_file(file: TextFile, options: CaptionOptions) -> CaptionFile:
         if any("," in name for name in options.caption_columns):
             names = [name for names in options.caption_columns for name in names.split(",")]
             return _open_file(file, replace(options, caption_columns=list(filter(None, names))))
+        if head[1:] and not json_kind(head[:1]) and head[0][0] not in "[{" and json_kind(head[1:2]):
+            number = file.number_of(head[0])
+            raise NoHeaderError(
+                f"{error} If it is JSON below a title, pass --skip_lines {number}."
+            ) from None
         if not may_lack_header or options.image_column or options.caption_columns:
             raise
         if found := _headerless(file, head, options):
