@@ -11,8 +11,8 @@ from uniter.config.files import read_model_config
 from uniter.engines.base import Engine
 from uniter.evaluation.conditions import Condition
 from uniter.evaluation.token_scores import score_chunks
-from uniter.hardware.device import choose_compute
-from uniter.hardware.loader import to_device
+from uniter.execution.device import choose_compute
+from uniter.execution.loader import to_device
 from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb, mlm_eval_collate
 from uniter_data.batching.plan import plan_in_order
 from uniter_model import UniterForPretraining

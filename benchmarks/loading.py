@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.data import databases
 from benchmarks.measure import Setting, interleaved, ratio
-from uniter.hardware.device import keep_freed_memory
+from uniter.execution.device import keep_freed_memory
 from uniter_data import Batch, DetectFeatLmdb, MlmDataset, TxtTokLmdb, pack_rows
 from uniter_data.batching.plan import plan_epoch
 

@@ -7,7 +7,7 @@ from benchmarks.measure import Setting, in_own_process, memory_mb, ratio
 from benchmarks.peer import PeerTrainer, padded_batch
 from benchmarks.training import Ours
 from uniter.config.files import read_model_config
-from uniter.hardware.device import Compute
+from uniter.execution.device import Compute
 from uniter.training.data import RunData
 from uniter.training.streams import plan_updates
 

@@ -6,8 +6,8 @@ from unittest.mock import patch
 from benchmarks.data import databases, mlm_config
 from benchmarks.measure import Setting
 from uniter.engines.base import Engine
-from uniter.hardware.graphs import Graphs, Work
-from uniter.hardware.operators import OperatorLog
+from uniter.execution.graphs import Graphs, Work
+from uniter.execution.operators import OperatorLog
 from uniter.training.pretrain import build_trainer
 from uniter_data.storage.json_files import write_json
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertEncoder
 
-from uniter.hardware.device import Compute
-from uniter.hardware.loader import Request, to_device
+from uniter.execution.device import Compute
+from uniter.execution.loader import Request, to_device
 from uniter_data import Batch, RowDataset, mlm_collate
 from uniter_model import UniterConfig
 from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings

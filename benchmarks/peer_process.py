@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.measure import seconds_of
 from benchmarks.peer import PeerTrainer
-from uniter.hardware.device import Compute
+from uniter.execution.device import Compute
 from uniter_data import Batch
 from uniter_model import UniterConfig
 

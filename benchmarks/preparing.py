@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.data import caption_lengths, image_arrays
 from benchmarks.measure import Setting, in_own_process, interleaved, memory_mb, ratio, seconds_of
 from uniter.cli.main import main
-from uniter.hardware.device import keep_freed_memory
+from uniter.execution.device import keep_freed_memory
 from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
 from uniter_data.prepare.images import ImageJob, prepare_images
 from uniter_data.prepare.photograph_inputs import in_shards

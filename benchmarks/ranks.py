@@ -29,7 +29,7 @@ _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": "600"}
 Figures = dict[str, float]
 
 
-class Pair:
+class TaskDataset:
     """Two training processes. They are frozen between turns, or Horovod's thread would run on."""
 
     def __init__(self, commands: list[list], listener: Listener) -> None:
@@ -69,7 +69,7 @@ def run(setting: Setting) -> list[str]:
     with Listener(address, backlog=2) as listener, ExitStack() as stack:
         pairs = {}
         for name, each in commands.items():
-            pairs[name] = Pair(each, listener)
+            pairs[name] = TaskDataset(each, listener)
             stack.callback(pairs[name].close)
             pairs[name].train(WARM_UPS)
         rounds = [

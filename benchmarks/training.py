@@ -10,9 +10,9 @@ from benchmarks.peer import PeerTrainer, padded_batch
 from benchmarks.peer_process import PeerProcess
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
-from uniter.hardware.loader import checked
-from uniter.hardware.throughput import Throughput
+from uniter.execution.loader import checked
 from uniter.training.pretrain import build_trainer
+from uniter.training.throughput import Throughput
 from uniter_data import Batch
 
 Timer = Callable[[list[Batch]], float]

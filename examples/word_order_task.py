@@ -4,7 +4,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import nn
 
-from uniter.tasks import Source, Task, register_task
+from uniter.tasks import DownstreamTask, Source, register_task
 from uniter_data import Batch, DetectFeatTxtTokDataset, Row
 from uniter_model import UniterConfig, UniterForPretraining
 
@@ -18,7 +18,9 @@ class Shuffled(DetectFeatTxtTokDataset):
 
 
 @register_task("word_order")
-class WordOrder(Task):
+class WordOrder(DownstreamTask):
+    best_metric = "accuracy"
+
     def dataset(self, source: Source) -> Shuffled:
         return Shuffled(source.txt_db, source.img_db)
 
@@ -31,3 +33,10 @@ class WordOrder(Task):
             "loss": F.cross_entropy(scores, batch["targets"], reduction="sum"),
             "accuracy": (scores.argmax(1) == batch["targets"]).sum(),
         }
+
+    def outputs(self, model: UniterForPretraining, batch: Batch) -> dict:
+        scores = model.task_heads[self.name](model.uniter.encode(batch)).float()
+        outputs = {"shuffled": scores.softmax(1)[:, 1]}
+        if "targets" in batch:  # a sentence that comes from Python has none
+            outputs["accuracy"] = scores.argmax(1) == batch["targets"]
+        return outputs

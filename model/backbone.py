@@ -56,23 +56,22 @@ class UniterModel(nn.Module):
             text = batch["token_ids"], batch["token_positions"], batch.get("token_types")
             parts.append(self.embeddings(*text))
         if "region_features" in batch:
-            types = self.embeddings.token_type_embeddings.weight
-            # A region that is asked about takes the text's type, which needs no new weight.
-            marked = batch.get("region_marked")
-            parts.append(
-                self.img_embeddings(
-                    batch["region_features"],
-                    batch["region_boxes"],
-                    types[1]
-                    if marked is None
-                    else torch.where(marked[:, None], types[0], types[1]),
-                    batch.get("region_mask"),
-                )
-            )
+            regions = batch["region_features"], batch["region_boxes"], self._region_types(batch)
+            parts.append(self.img_embeddings(*regions, batch.get("region_mask")))
         hidden = parts[0]
         if len(parts) > 1:
             hidden = torch.cat(parts).index_select(0, batch["token_source"])
         return dropout(hidden, self.config.hidden_dropout_prob * self.training)
+
+    def _region_types(self, batch: Batch) -> Tensor:
+        """(H,) or (R, H)."""
+        table = self.embeddings.token_type_embeddings
+        if "region_types" in batch:
+            return table(batch["region_types"])
+        # A region that is asked about takes the text's type, which needs no new weight.
+        if (marked := batch.get("region_marked")) is not None:
+            return torch.where(marked[:, None], table.weight[0], table.weight[1])
+        return table.weight[1]
 
     def forward(
         self,

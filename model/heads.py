@@ -1,4 +1,4 @@
-"""The pretraining heads. Attribute names are those of UNITER's checkpoints."""
+"""The heads. Attribute names are those of UNITER's checkpoints."""
 
 import math
 
@@ -85,3 +85,13 @@ class ClassHead(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """(N, H) → logits (N, classes)."""
         return self.net(hidden)
+
+
+class AnswerHead(nn.Sequential):
+    """Pooled states (B, H) → scores (B, answers), as UNITER's for VQA."""
+
+    def __init__(self, width: int, answers: int) -> None:
+        inner = 2 * width
+        super().__init__(
+            nn.Linear(width, inner), nn.GELU(), layer_norm(inner), nn.Linear(inner, answers)
+        )

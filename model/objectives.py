@@ -85,6 +85,22 @@ def label_loss(scores: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(scores, labels, reduction="none")
 
 
+def pooled_states(model: "UniterForPretraining", batch: Batch) -> Tensor:
+    """(B, H), for rows whose only output is CLS."""
+    return model.uniter.pooler(model.uniter.encode(batch))
+
+
+def independent_labels_loss(scores: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    """scores, targets: (N, labels). weights: the same, of positive targets. Returns (N,)."""
+    losses = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+    return (losses if weights is None else losses * (1 + (weights - 1) * targets)).sum(1)
+
+
+def squared_error(predicted: Tensor, targets: Tensor) -> Tensor:
+    """All: (N,)."""
+    return F.mse_loss(predicted, targets, reduction="none")
+
+
 def alignment_loss(distances: Tensor, matches: Tensor) -> Tensor:
     """Both, and the result: (B,). It pulls matched pairs together and pushes the others apart."""
     return distances * (2 * matches - 1)

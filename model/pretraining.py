@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
+import torch
 from torch import Tensor, nn
 
 from uniter_model.backbone import UniterModel
@@ -14,15 +15,14 @@ from uniter_model.heads import ClassHead, FeatureHead, WordHead
 from uniter_model.objectives import OBJECTIVES
 from uniter_model.padded import Batch, pack_batch
 from uniter_model.weights import (
-    CLASSIFIER,
-    IMG_LINEAR,
+    IMG_DIM,
+    IMG_LABEL_DIM,
     LoadReport,
     load_weights,
+    sized_for,
+    widths_of,
     with_uniter_names,
 )
-
-IMG_DIM = 2048
-IMG_LABEL_DIM = 1601
 
 
 class UniterForPretraining(nn.Module):
@@ -50,6 +50,24 @@ class UniterForPretraining(nn.Module):
         if isinstance(module, nn.Linear) and module.bias is not None:
             nn.init.zeros_(module.bias)
 
+    def grow_embeddings(self, vocab_size: int = 0, types: Sequence[int] = ()) -> None:
+        """To `vocab_size` words, drawn anew, and `len(types)` types, each a copy of the row named.
+
+        Rows that are there already stay, so a grown checkpoint may be grown again.
+        """
+        words = self.uniter.embeddings.word_embeddings
+        kinds = self.uniter.embeddings.token_type_embeddings
+        drawn = words.weight.new_empty(max(0, vocab_size - len(words.weight)), words.embedding_dim)
+        nn.init.normal_(drawn, std=self.config.initializer_range)
+        for parameter, rows in (
+            (words.weight, drawn),
+            (self.word_head.bias, drawn.new_zeros(len(drawn))),
+            (kinds.weight, kinds.weight.data[list(types[len(kinds.weight) :])]),
+        ):
+            parameter.data = torch.cat([parameter.data, rows])  # in place, which keeps the ties
+        words.num_embeddings, kinds.num_embeddings = len(words.weight), len(kinds.weight)
+        self.config = self.uniter.config = sized_for(self.config, self.state_dict())
+
     @classmethod
     def from_pretrained(
         cls,
@@ -62,11 +80,8 @@ class UniterForPretraining(nn.Module):
         state = with_uniter_names(state_dict)
         if not isinstance(config_file, UniterConfig):
             config_file = UniterConfig.from_json_file(config_file)
-        model = cls(
-            config_file,
-            img_dim or (state[IMG_LINEAR].size(1) if IMG_LINEAR in state else IMG_DIM),
-            img_label_dim or (state[CLASSIFIER].size(0) if CLASSIFIER in state else IMG_LABEL_DIM),
-        )
+        widths = widths_of(state)
+        model = cls(config_file, img_dim or widths[0], img_label_dim or widths[1])
         if state_dict:
             try:
                 model.load_report = load_weights(model, state)

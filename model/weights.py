@@ -3,18 +3,22 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from uniter_model.config import UniterConfig
 from uniter_model.errors import ModelError
 
 State = dict[str, Tensor]
 WORD_EMBEDDINGS = "uniter.embeddings.word_embeddings.weight"
 IMG_LINEAR = "uniter.img_embeddings.img_linear.weight"
+TYPE_EMBEDDINGS = "uniter.embeddings.token_type_embeddings.weight"
+IMG_DIM, IMG_LABEL_DIM = 2048, 1601
 CLASSIFIER = "region_classifier.net.3.weight"
 _ENCODER = ("uniter.embeddings.", "uniter.encoder.")
 _PART = re.compile(r"uniter\.img_embeddings\.mask_embedding|(uniter|cls|task_heads)\.[^.]+|[^.]+")
@@ -32,6 +36,22 @@ def part_of(name: str) -> str:
     """The part of the model that a weight belongs to, such as `uniter.pooler` or `itm_output`."""
     match = _PART.match(name)
     return match[0] if match else name
+
+
+def widths_of(weights: Mapping[str, Tensor]) -> tuple[int, int]:
+    """The width of the features and the number of region classes."""
+    return (
+        weights[IMG_LINEAR].size(-1) if IMG_LINEAR in weights else IMG_DIM,
+        weights[CLASSIFIER].size(0) if CLASSIFIER in weights else IMG_LABEL_DIM,
+    )
+
+
+def sized_for(config: UniterConfig, weights: Mapping[str, Tensor]) -> UniterConfig:
+    """A config file has the sizes from before a task grew an embedding."""
+    names = {"vocab_size": WORD_EMBEDDINGS, "type_vocab_size": TYPE_EMBEDDINGS}
+    found = {key: len(weights[name]) for key, name in names.items() if name in weights}
+    grown: dict[str, Any] = {key: n for key, n in found.items() if n > getattr(config, key)}
+    return replace(config, **grown)
 
 
 def read_weights(path: str | os.PathLike[str]) -> State:

@@ -1,6 +1,8 @@
-"""Pretraining and evaluation of UNITER-style models. `uniter.load` opens a trained one."""
+"""Training and evaluation of UNITER-style models. `uniter.load` opens a trained one."""
 
 from typing import TYPE_CHECKING, Any
+
+from uniter import moved as moved
 
 if TYPE_CHECKING:
     from uniter.inference.model import load

@@ -1,5 +1,8 @@
 """UNITER's databases, datasets, collators and batching."""
 
+import re
+import sys
+
 from uniter_data.batching.gather import get_gather_index
 from uniter_data.batching.general import FixedSizeCollator, pad_collate
 from uniter_data.batching.packing import Batch, Row, pack_rows
@@ -12,22 +15,41 @@ from uniter_data.datasets.base import (
     TxtTokDataset,
     get_ids_and_lens,
 )
-from uniter_data.datasets.bert_shards import BertShardDataset, FixedBatches, fit_length
-from uniter_data.datasets.captioning import CaptionDataset, caption_collate
-from uniter_data.datasets.itm import ItmDataset, itm_collate, itm_ot_collate
-from uniter_data.datasets.masked_regions import MrcDataset, MrfrDataset, mrc_collate, mrfr_collate
-from uniter_data.datasets.masking import eval_gather_inds, eval_mask, random_word
-from uniter_data.datasets.mlm import BlindMlmDataset, MlmDataset, mlm_blind_collate, mlm_collate
-from uniter_data.datasets.mlm_eval import (
+from uniter_data.datasets.generation.captioning import CaptionDataset, caption_collate
+from uniter_data.datasets.generation.nli import (
+    NliBlocks,
+    NliDataset,
+    nli_collate,
+    nli_label,
+    nli_prompt,
+)
+from uniter_data.datasets.generation.prefix import prefix_row
+from uniter_data.datasets.generation.region_captions import (
+    RegionCaptionDataset,
+    region_caption_collate,
+)
+from uniter_data.datasets.generation.text_pairs import Seq2SeqDataset, seq2seq_collate
+from uniter_data.datasets.pretraining.bert_shards import BertShardDataset, FixedBatches, fit_length
+from uniter_data.datasets.pretraining.itm import ItmDataset, itm_collate, itm_ot_collate
+from uniter_data.datasets.pretraining.masked_regions import (
+    MrcDataset,
+    MrfrDataset,
+    mrc_collate,
+    mrfr_collate,
+)
+from uniter_data.datasets.pretraining.masking import eval_gather_inds, eval_mask, random_word
+from uniter_data.datasets.pretraining.mlm import (
+    BlindMlmDataset,
+    MlmDataset,
+    mlm_blind_collate,
+    mlm_collate,
+)
+from uniter_data.datasets.pretraining.mlm_eval import (
     BlindMlmEvalDataset,
     MlmEvalDataset,
     mlm_blind_eval_collate,
     mlm_eval_collate,
 )
-from uniter_data.datasets.nli import NliBlocks, NliDataset, nli_collate, nli_label, nli_prompt
-from uniter_data.datasets.prefix import prefix_row
-from uniter_data.datasets.region_captions import RegionCaptionDataset, region_caption_collate
-from uniter_data.datasets.text_pairs import Seq2SeqDataset, seq2seq_collate
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb, ImageLmdbGroup, Regions
 from uniter_data.storage.image_layout import RegionRule
@@ -95,3 +117,9 @@ __all__ = [
     "seq2seq_collate",
     "stack_pad_tensors",
 ]
+
+# These are also importable under their released names, as in `uniter_data.datasets.mlm`.
+for _name, _module in list(sys.modules.items()):
+    if _match := re.fullmatch(r"(uniter_data\.datasets)\.(?:pretraining|generation)\.(\w+)", _name):
+        sys.modules[f"{_match[1]}.{_match[2]}"] = _module
+        setattr(sys.modules[_match[1]], _match[2], _module)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from uniter_data import eval_gather_inds, eval_mask, random_word
-from uniter_data.datasets.masking import mask_tokens
+from uniter_data.datasets.pretraining.masking import mask_tokens
 
 RANGE, MASK = (106, 28996), 103
 

@@ -9,8 +9,8 @@ from tests.support import read_json
 from uniter.checkpoints.locate import read_checkpoint
 from uniter.config.files import load_config
 from uniter.engines.base import Engine
+from uniter.tasks.base import Sums
 from uniter.training.pretrain import build_trainer
-from uniter.training.sums import Sums
 from uniter_data import BertShardDataset, FixedBatches, InputError, pack_rows
 
 

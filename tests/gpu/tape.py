@@ -7,8 +7,8 @@ their recorded numbers, on their recorded memory. It knows nothing of streams or
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from uniter.hardware.graphs import Graphs
-from uniter.hardware.operators import OperatorLog
+from uniter.execution.graphs import Graphs
+from uniter.execution.operators import OperatorLog
 
 
 def tensors_in(values):

@@ -13,8 +13,8 @@ from tests.support import DEVICE, ROOT, final_weights, largest_difference, logge
 from tests.training.processes import TIMING
 from uniter.config.files import load_config
 from uniter.engines.base import Engine
-from uniter.hardware.graphs import Stages
-from uniter.hardware.operators import OperatorLog
+from uniter.execution.graphs import Stages
+from uniter.execution.operators import OperatorLog
 from uniter.training.pretrain import build_trainer
 from uniter_data.batching import capacities
 

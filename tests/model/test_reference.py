@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from tests.support import assert_near
 from uniter.config.files import load_config
+from uniter.tasks.base import Sums
 from uniter.tasks.registry import make_task
-from uniter.training.sums import Sums
 from uniter_model import ModelError, UniterConfig, UniterForPretraining
 from uniter_model.padded import pack_batch
 from uniter_model.transport import transport_plan

@@ -28,8 +28,8 @@ def wait_until(condition, seconds=90):
 
 
 @contextmanager
-def running(kind, ranks, config, *flags):
-    command = list(map(str, [*launcher(kind, ranks), PRETRAIN, "--config", config, *flags]))
+def running(kind, ranks, config, *flags, script=PRETRAIN):
+    command = list(map(str, [*launcher(kind, ranks), script, "--config", config, *flags]))
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     try:
         yield process

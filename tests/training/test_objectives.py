@@ -128,14 +128,9 @@ def test_data_that_a_task_cannot_use(refused, make_config, tmp_path):
         assert expected in refused("pretrain", "--config", config)
 
 
-def test_the_documented_task_of_a_user_trains(cli, make_config, tmp_path):
-    example = ROOT / "examples/word_order_task.py"
-    assert len(example.read_text().splitlines()) < 40
-    assert example.read_text() in (ROOT / "docs/tasks.md").read_text()
-    cli(
-        "pretrain",
-        "--config",
-        make_config(tasks=["word_order"], plugins=[str(example)], num_train_steps=150),
-    )
+def test_the_released_form_of_a_users_task_trains(make_config, tmp_path):
+    example = ROOT / "tests/released/v1/word_order_task.py"
+    config = make_config(tasks=["word_order"], plugins=[str(example)], num_train_steps=150)
+    launch("python", 1, PRETRAIN, "--config", config)  # apart, as today's example has its name
     assert logged(tmp_path / "run", "val")[-1]["accuracy"] > 0.9
     assert final_weights(tmp_path / "run")["task_heads.word_order.weight"].shape == (2, 32)

@@ -29,7 +29,7 @@ from tests.training.processes import all_gone, last_step, log_without_timing, ru
 from uniter.checkpoints import folder as folder_module
 from uniter.checkpoints.folder import checkpoints_of
 from uniter.cli.main import main
-from uniter.limits import evenly_spaced
+from uniter.execution.limits import evenly_spaced
 from uniter.training.trainer import Trainer
 from uniter_data import DetectFeatLmdb
 from uniter_data.storage.array_records import encode_msgpack

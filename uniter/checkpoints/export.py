@@ -1,5 +1,6 @@
 """Writing a model as UNITER's own code expects it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -30,4 +31,4 @@ def export(restored: RestoredModel, output_dir: Path, overwrite: bool = False) -
         # torch before 1.6 cannot read the zip format.
         torch.save(weights, stage / EXPORTED_WEIGHTS, _use_new_zipfile_serialization=False)
         write_json(stage / "model.json", restored.model.config.to_dict())
-        restored.description.write(stage, restored.model)
+        replace(restored.description, tasks={}).write(stage, restored.model)

@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +24,7 @@ from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.weights import standalone_weights
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, RECORD = "checkpoints", "run.json"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
 _CHECKPOINT = FolderKind(
@@ -43,6 +44,7 @@ class Description:
     extractor: dict[str, Any] | None = None  # how its photographs became regions
     region_rule: RegionRule | None = None
     untrained: list[str] = field(default_factory=list)  # parts that still have random weights
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's head_settings
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -55,6 +57,7 @@ class Description:
             values.get("extractor"),
             RegionRule(**rule) if rule else None,
             values.get("untrained", []),
+            values.get("tasks", {}),
         )
 
     def write(self, folder: Path, model: UniterForPretraining) -> None:
@@ -67,6 +70,7 @@ class Description:
             "extractor": self.extractor,
             "region_rule": self.region_rule and asdict(self.region_rule),
             "untrained": self.untrained,
+            "tasks": self.tasks,
         }
         write_json(folder / CONFIG, values)
         if self.vocabulary is not None:
@@ -129,12 +133,20 @@ def checkpoints_of(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
 
+def ranked(folders: Sequence[Path], key: str, highest_first: bool = False) -> list[Path]:
+    """Those whose state has a value for `key`. Of equals, the earlier comes first."""
+    values = {}
+    for folder in folders:
+        with suppress(InputError):  # a damaged state has none
+            if isinstance(value := read_json_map(folder / STATE).get(key), int | float):
+                values[folder] = value
+    return sorted(values, key=values.__getitem__, reverse=highest_first)
+
+
 def prune(run: Path, keep: int) -> None:
     """Remove all but the newest `keep` whole checkpoints and the one that validated best."""
     whole = [folder for folder in checkpoints_of(run) if _missing_part(folder) is None]
-    losses = {folder: read_json_map(folder / STATE).get("val_loss") for folder in whole}
-    validated = {folder: loss for folder, loss in losses.items() if loss is not None}
-    best = min(validated, key=validated.__getitem__, default=None)
+    best = next(iter(ranked(whole, "score", True) or ranked(whole, "val_loss")), None)
     for folder in whole[:-keep] if keep > 0 else []:
         if folder == best:
             continue

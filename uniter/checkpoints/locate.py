@@ -13,6 +13,7 @@ from uniter.checkpoints.folder import (
     Description,
     checkpoints_of,
     damage,
+    ranked,
 )
 from uniter.terminal import warn
 from uniter_data import InputError, Vocabulary
@@ -50,7 +51,7 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         description = _describe(path.parent, str(name)) if is_ours else Description()
         return Checkpoint(path, read_weights(path), description)
     if (path / CHECKPOINTS).is_dir():
-        path = _newest_whole(path)
+        path = _best_or_newest(path)
     else:
         _check_weights(path)
     file = next((path / file for file in _WEIGHTS_FILES if (path / file).is_file()), None)
@@ -82,8 +83,10 @@ def _check_weights(folder: Path) -> None:
         )
 
 
-def _newest_whole(run: Path) -> Path:
-    for folder in reversed(checkpoints_of(run)):
+def _best_or_newest(run: Path) -> Path:
+    """Only a fine-tuning run's checkpoints have scores."""
+    folders = checkpoints_of(run)
+    for folder in dict.fromkeys([*ranked(folders, "score", True), *reversed(folders)]):
         if (problem := damage(folder)) is None:
             return folder
         warn(f"{folder} is passed over: {problem}.")

@@ -1,19 +1,25 @@
 """From a checkpoint to a model that is ready to use."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
 import torch
 
+from uniter.checkpoints.builder import TASK_HEADS, UnbuiltHead, build, heads_in, without_head
 from uniter.checkpoints.folder import Description
 from uniter.checkpoints.locate import Checkpoint, read_checkpoint
 from uniter.config.files import SIZES, read_model_config
+from uniter.config.schema import TrainingConfig
+from uniter.plugins import load_plugin
+from uniter.tasks import DownstreamTask, Task
+from uniter.tasks.registry import is_registered, make_task
 from uniter_data import InputError, Vocabulary
 from uniter_model import LoadReport, ModelError, UniterConfig, UniterForPretraining, load_weights
-from uniter_model.pretraining import IMG_DIM, IMG_LABEL_DIM
-from uniter_model.weights import CLASSIFIER, IMG_LINEAR, WORD_EMBEDDINGS, State
+from uniter_model.weights import WORD_EMBEDDINGS, State
+from uniter_model.weights import widths_of as widths_of
 
 REGION_LAYERS = "uniter.img_embeddings"
 
@@ -24,6 +30,8 @@ class RestoredModel:
     model: UniterForPretraining
     description: Description
     stored_dtype: torch.dtype
+    tasks: dict[str, Task] = field(default_factory=dict)
+    unbuilt: dict[str, str] = field(default_factory=dict)  # why, for each other task
 
     @property
     def sees_regions(self) -> bool:
@@ -33,27 +41,85 @@ class RestoredModel:
         if part in self.description.untrained:
             raise InputError(f"{self.path} has no trained {part}. {fix}")
 
+    def predicting_task(self, name: str | None = None) -> DownstreamTask:
+        found = {n: task for n, task in self.tasks.items() if isinstance(task, DownstreamTask)}
+        if name is None and len(found) == 1:
+            (name,) = found
+        if name in found:
+            return found[name]
+        if name in self.unbuilt or (self.unbuilt and name is None and not found):
+            raise InputError(self.unbuilt[name or min(self.unbuilt)])
+        if found:
+            raise InputError(f"{self.path} predicts {', '.join(found)}. Choose one with --task.")
+        trained = ", ".join(self.tasks) or "none that it names"
+        raise InputError(
+            f"{self.path} has no task that predicts (its tasks: {trained}). Run `uniter finetune` "
+            "first. A task of your own must be a DownstreamTask."
+        )
+
 
 def restore_model(
-    checkpoint: str | os.PathLike[str], model_config: str | None = None
+    checkpoint: str | os.PathLike[str],
+    model_config: str | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
 ) -> RestoredModel:
-    """The model in evaluation mode, on the CPU."""
+    """The model in evaluation mode, on the CPU, with every head that it was trained with."""
+    for plugin in plugins:
+        load_plugin(os.fspath(plugin))
     found = read_checkpoint(checkpoint)
     config = config_for(found, model_config) if model_config else found.description.config
     if config is None:
         raise InputError(f"{found.path} does not hold the model's size. Pass --model_config too.")
-    model = UniterForPretraining(config, *widths_of(found.weights))
-    report = load_into(model, found, found.weights)
+    tasks, unbuilt = _tasks_of(found, config)
+    model, weights = build(config, tasks, reduce(without_head, unbuilt, found.weights))
+    report = load_into(model, found, weights)
     if report.concerns:
         raise InputError(
             f"{found.path} does not fit: {'; '.join(report.concerns)}. Check --model_config."
         )
+    model.task_heads.update({name: UnbuiltHead(problem) for name, problem in unbuilt.items()})
     untrained = sorted({*found.description.untrained, *report.fresh_parts})
-    description = replace(found.description, config=config, untrained=untrained)
+    description = replace(found.description, config=model.config, untrained=untrained)
     stored_dtype = reduce(
         torch.promote_types, (w.dtype for w in found.weights.values()), torch.half
     )
-    return RestoredModel(found.path, model.eval(), description, stored_dtype)
+    return RestoredModel(found.path, model.eval(), description, stored_dtype, tasks, unbuilt)
+
+
+def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task], dict[str, str]]:
+    """Those that can be built, and why the others cannot. The rest of the model needs neither."""
+    defaults = TrainingConfig(output_dir="", model_config="", train_datasets=[])
+    tasks, unbuilt = {}, {}
+    # A release before `tasks` was recorded shows them only by their heads.
+    for name in dict.fromkeys([*found.description.tasks, *heads_in(found.weights)]):
+        if not is_registered(name):
+            unbuilt[name] = (
+                f"{found.path} was trained with the task {name!r}, which a plugin defines. "
+                "A checkpoint runs no code, so pass that file again, with --plugins "
+                "(in Python, plugins=)."
+            )
+            continue
+        try:
+            task = make_task(name, defaults)
+            task.head_settings = found.description.tasks.get(name, {})
+            _check_head(task, config, found.weights)
+            tasks[name] = task
+        except Exception as error:  # a plugin may have changed in any way since
+            unbuilt[name] = (
+                f"The head of {name!r} in {found.path} does not fit that task as it is now "
+                f"({error}). Pass the plugin as it was in training."
+            )
+    return tasks, unbuilt
+
+
+def _check_head(task: Task, config: UniterConfig, weights: State) -> None:
+    with torch.random.fork_rng(devices=[]):
+        head = task.build_head(config)
+    prefix = f"{TASK_HEADS}.{task.name}."
+    stored = {n.removeprefix(prefix): w.shape for n, w in weights.items() if n.startswith(prefix)}
+    built = {} if head is None else {name: w.shape for name, w in head.state_dict().items()}
+    if built != stored:
+        raise ValueError(f"its weights differ in {min(dict(built.items() ^ stored.items()))}")
 
 
 def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:
@@ -69,14 +135,6 @@ def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:
             f"{model_config} has {config.num_attention_heads}. Use the checkpoint's config.json."
         )
     return config
-
-
-def widths_of(weights: State) -> tuple[int, int]:
-    """The width of the features and the number of region classes."""
-    return (
-        weights[IMG_LINEAR].size(-1) if IMG_LINEAR in weights else IMG_DIM,
-        weights[CLASSIFIER].size(0) if CLASSIFIER in weights else IMG_LABEL_DIM,
-    )
 
 
 def load_into(model: UniterForPretraining, checkpoint: Checkpoint, weights: State) -> LoadReport:

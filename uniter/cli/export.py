@@ -26,5 +26,7 @@ def run(args: argparse.Namespace) -> None:
         f"Wrote model.pt and model.json in {args.output_dir}, "
         f"for img_dim={model.img_dim} and img_label_dim={model.img_label_dim}."
     )
+    if model.task_heads:
+        say(f"UNITER has no such heads, so these are left out: {', '.join(model.task_heads)}.")
     if untrained := restored.description.untrained:
         say(f"These parts were never trained: {', '.join(untrained)}.")

@@ -31,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from uniter.hardware.device import keep_freed_memory
+    from uniter.execution.device import keep_freed_memory
     from uniter.terminal import ProgressBar, say, say_examples, warn
     from uniter_data import RegionRule
     from uniter_data.prepare.extractors import ExtractorSettings

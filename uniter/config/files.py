@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +15,7 @@ from uniter_data.errors import InputError, suggest
 from uniter_data.storage.json_files import read_json_map
 from uniter_model import UniterConfig
 
+Config = TypeVar("Config", bound=TrainingConfig)
 SIZES = ("tiny", "small", "base", "large")
 # UNITER adds these to the hps.json that it saves; they describe a launch, not a recipe.
 _LAUNCH_KEYS = ("config", "rank", "n_gpu")
@@ -37,30 +38,43 @@ def read_model_config(name: str) -> UniterConfig:
     return UniterConfig.from_json_file(name)
 
 
+def read_config_values(source: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """`source` is a JSON file or the name of a shipped recipe."""
+    if source is None:
+        return {}
+    path, recipe = Path(source).expanduser(), shipped(Path(source).name)
+    is_recipe = len(path.parts) == 1 and recipe.is_file() and not path.is_file()
+    return read_json_map(recipe if is_recipe else path, is_typed=True)
+
+
 def load_config(
     source: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None
 ) -> TrainingConfig:
-    """`source` is a JSON file or the name of a shipped recipe."""
-    values: dict[str, Any] = {}
-    if source is not None:
-        path, recipe = Path(source).expanduser(), shipped(Path(source).name)
-        is_recipe = len(path.parts) == 1 and recipe.is_file() and not path.is_file()
-        values = read_json_map(recipe if is_recipe else path, is_typed=True)
-    return parse_config({**values, **(overrides or {})}, str(source or "The command line"))
+    values = {**read_config_values(source), **(overrides or {})}
+    return parse_config(values, str(source or "The command line"))
 
 
 def parse_config(values: Mapping[str, Any], where: str = "The config") -> TrainingConfig:
+    return completed(validated(values, TrainingConfig, where), where)
+
+
+def validated(values: Mapping[str, Any], schema: type[Config], where: str) -> Config:
+    """With every key known, and of its type."""
     values = {name: value for name, value in values.items() if name not in _LAUNCH_KEYS}
-    _check_keys(values, TrainingConfig, where)
+    _check_keys(values, schema, where)
     for split in ("train_datasets", "val_datasets"):
         entries = values.get(split)
         for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
             if isinstance(entry, dict):
                 _check_keys(entry, DatasetConfig, f"{where}: {split}[{number}]")
     try:
-        config = TypeAdapter(TrainingConfig).validate_python(values)
+        return TypeAdapter(schema).validate_python(values)
     except ValidationError as error:
         raise InputError(f"{where}: {_explain(error.errors()[0])}") from None
+
+
+def completed(config: Config, where: str) -> Config:
+    """With its ranges checked, and the defaults that depend on other keys."""
     if problem := _range_problem(config):
         raise InputError(f"{where}: {problem}.")
     for split in ("train_datasets", "val_datasets"):

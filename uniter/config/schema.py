@@ -1,7 +1,7 @@
 """Every key of a training config, with its type, default and meaning."""
 
 from dataclasses import MISSING, dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -46,6 +46,9 @@ Datasets = Annotated[list[DatasetConfig], BeforeValidator(_as_list)]
 
 @dataclass(kw_only=True)
 class TrainingConfig:
+    warmup_share: ClassVar[float] = 0.05  # of the run, unless warmup_steps is given
+    keeps_best: ClassVar[bool] = False  # whether the run stands for its best checkpoint
+
     output_dir: str = key("the run folder", neutral=True)
     model_config: str = key("tiny, small, base, large, or a BERT config file")
     checkpoint: str | None = key("initial weights: .pt file, checkpoint or BERT", None)
@@ -71,6 +74,9 @@ class TrainingConfig:
     learning_rate: NonNegative = key("the peak learning rate", 5e-5)
     decay: Annotated[Literal["linear"], AnyCase] = key("the schedule after warm-up", "linear")
     betas: tuple[BelowOne, BelowOne] = key("Adam's betas", (0.9, 0.98))
+    lr_mul: NonNegative = key("multiplies the rate of a task's own head", 1.0)
+    freeze: Strings = key("patterns of parameters that are not trained", factory=list)
+    early_stopping: Count | None = key("stop after so many validations without a gain", None)
     weight_decay: NonNegative = key("not applied to biases or LayerNorm", 0.01)
     grad_norm: float = key("clip gradients to this norm; -1: never", 5.0)
     dropout: BelowOne = key("overrides the model config's", 0.1)

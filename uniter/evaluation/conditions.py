@@ -5,7 +5,7 @@ from pathlib import Path
 
 from uniter.checkpoints.restore import RestoredModel, restore_model
 from uniter.evaluation.inputs import EvaluationJob, check_text_fits, open_images_for, open_text_for
-from uniter.limits import ModelLimits, check_budget
+from uniter.execution.limits import ModelLimits, check_budget
 from uniter_data import BlindMlmEvalDataset, InputError, MlmEvalDataset, TxtTokDataset
 from uniter_model import UniterForPretraining
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from uniter.evaluation.token_scores import Chunk
-from uniter.limits import evenly_spaced
+from uniter.execution.limits import evenly_spaced
 from uniter_data import Vocabulary
 from uniter_data.batching.gather import starts
 

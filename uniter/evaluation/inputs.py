@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from uniter.checkpoints.folder import RECORD
 from uniter.checkpoints.restore import RestoredModel, check_same_tokenizer
-from uniter.limits import ModelLimits, check_not_empty
+from uniter.execution.limits import ModelLimits, check_not_empty
 from uniter.terminal import warn
-from uniter.training.run_folder import RECORD
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
 from uniter_data.doubts import extractor_doubts
 

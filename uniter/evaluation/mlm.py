@@ -9,9 +9,9 @@ from uniter.evaluation.inputs import prepare_output_dir
 from uniter.evaluation.results import MlmResults
 from uniter.evaluation.token_scores import score_chunks
 from uniter.evaluation.totals import metrics_table
-from uniter.hardware.device import choose_compute
-from uniter.hardware.loader import worker_count
-from uniter.terminal import ProgressBar, say, say_table
+from uniter.execution.device import choose_compute
+from uniter.execution.loader import worker_count
+from uniter.terminal import say, say_table
 
 
 def evaluate_mlm(job: MlmJob, engine: Engine | None = None) -> dict[str, dict[str, Any]]:
@@ -28,11 +28,9 @@ def evaluate_mlm(job: MlmJob, engine: Engine | None = None) -> dict[str, dict[st
                 prepare_output_dir(job.output_dir)
                 results = stack.enter_context(MlmResults(job, conditions, notes))
         workers = worker_count(job.n_workers, engine, compute)
-        with ProgressBar("evaluating", len(conditions[0].dataset), show=engine.is_main) as bar:
-            chunks = score_chunks(conditions, job.batch_size, engine, compute, workers)
-            for chunk in stack.enter_context(closing(chunks)):
-                engine.on_main(lambda: results.add(chunk))  # noqa: B023
-                bar.advance(len(chunk.lens))
+        chunks = score_chunks(conditions, job.batch_size, engine, compute, workers, "evaluating")
+        for chunk in stack.enter_context(closing(chunks)):
+            engine.on_main(lambda: results.add(chunk))  # noqa: B023
         metrics = engine.on_main(lambda: results.finish())
     if engine.is_main:
         say_table(*metrics_table(metrics))

@@ -11,9 +11,9 @@ import numpy as np
 from uniter.errors import RunError
 from uniter.evaluation.conditions import Condition, MlmJob
 from uniter.evaluation.highlights import Highlights
+from uniter.evaluation.report import write_evaluation_report
 from uniter.evaluation.token_scores import Chunk
 from uniter.evaluation.totals import Totals
-from uniter.reports.evaluation import write_evaluation_report
 from uniter_data import DetectFeatTxtTokDataset
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file

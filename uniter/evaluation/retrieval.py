@@ -1,12 +1,10 @@
 """`eval-retrieval`: rank every caption against every image with the ITM head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import tee
 from typing import Any
 
 import numpy as np
-import torch
 
 from uniter.checkpoints.restore import restore_model
 from uniter.engines.base import Engine
@@ -17,14 +15,14 @@ from uniter.evaluation.inputs import (
     open_text_for,
     prepare_output_dir,
 )
-from uniter.hardware.device import choose_compute
-from uniter.hardware.loader import Request, checked, load_batches, worker_count
-from uniter.limits import ModelLimits, check_budget
-from uniter.terminal import ProgressBar, say, say_table
-from uniter_data import DetectFeatTxtTokDataset, Row, RowDataset
-from uniter_data.batching.plan import plan_in_order
+from uniter.execution.device import choose_compute
+from uniter.execution.limits import check_budget
+from uniter.execution.loop import Loop, Reading
+from uniter.terminal import say, say_table
+from uniter_data import Batch, DetectFeatTxtTokDataset, Row, RowDataset
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file
+from uniter_model import UniterForPretraining
 from uniter_model.objectives import match_scores
 
 RECALL_AT = (1, 5, 10)
@@ -55,15 +53,22 @@ class _Pairs(RowDataset):
     def describe(self, index: int) -> str:
         return self.dataset.describe(self.captions[index % len(self.captions)])
 
-    def requests(self, budget: int, engine: Engine) -> Iterator[Request]:
-        everyone = np.arange(len(self.captions))
-        for image in range(engine.rank, self.images, engine.world_size):
-            sizes = self.text_lens + self.dataset.region_counts[image]
-            for captions in plan_in_order(everyone, sizes, budget):
-                yield Request(0, image * len(self.captions) + captions, 0)
+    def __len__(self) -> int:
+        return self.images * len(self.captions)
+
+    def size_reader(self, seed: int) -> Callable[[int, int], np.ndarray]:
+        def sizes(first: int, end: int) -> np.ndarray:
+            images, captions = np.divmod(np.arange(first, min(end, len(self))), len(self.captions))
+            return self.text_lens[captions] + self.dataset.region_counts[images]
+
+        return sizes
 
 
-@torch.no_grad()
+def _read_margins(model: UniterForPretraining, batch: Batch) -> dict[str, np.ndarray]:
+    logits, _ = match_scores(model, batch)
+    return {"margin": (logits[:, 1] - logits[:, 0]).cpu().numpy()}
+
+
 def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[str, Any]:
     """Every rank calls this, and gets what metrics.json holds."""
     engine = engine or Engine()
@@ -79,28 +84,18 @@ def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[
         check_budget(pairs, longest, job.batch_size, "--batch_size")
     engine.on_main(lambda: prepare_output_dir(job.output_dir))
 
-    model, scores = (
-        restored.model.to(compute.device),
-        torch.zeros(pairs.images, len(pairs.captions)),
-    )
-    requests, ahead = tee(pairs.requests(job.batch_size, engine))
-    workers = worker_count(job.n_workers, engine, compute)
-    batches = load_batches([pairs], ahead, ModelLimits.of(model), compute, workers)
-    own_pairs = scores[engine.rank :: engine.world_size].numel()
-    with (
-        engine.together(),
-        compute.autocast(),
-        ProgressBar("pairs", own_pairs, show=engine.is_main) as bar,
-    ):
-        for batch, request in zip(map(checked, batches), requests):
-            logits, _ = match_scores(model, batch)
-            scores.view(-1)[request.indices] = (logits[:, 1] - logits[:, 0]).cpu()
-            bar.advance(len(request.indices))
-        if not scores.isfinite().all():
+    loop = Loop.of(engine, compute, job.batch_size, job.n_workers)
+    reading = Reading(pairs, restored.model.to(compute.device), _read_margins)
+    # Whole images at a time, so that a batch holds each one's regions once.
+    chunks = loop.chunks([reading], engine.world_size * len(pairs.captions), title="pairs")
+    margins = [results.arrays()["margin"] for (results,) in chunks]
+    scores = np.concatenate(margins).reshape(pairs.images, -1)
+    with engine.together():
+        if not np.isfinite(scores).all():
             raise RunError(
                 "Some scores are not finite. Run `uniter check`, or use --precision fp32."
             )
-    metrics = recalls(engine.sum(scores).numpy(), dataset.image_of[pairs.captions])
+    metrics = recalls(scores, dataset.image_of[pairs.captions])
     engine.on_main(lambda: _report(job, metrics, len(dataset.image_keys)))
     return metrics
 

@@ -1,8 +1,8 @@
 """Scoring every token of a database, a bounded number of captions at a time."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice, tee
 
 import numpy as np
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor
 
 from uniter.engines.base import Engine
 from uniter.evaluation.conditions import Condition
-from uniter.hardware.device import Compute
-from uniter.hardware.loader import Request, checked, load_batches
-from uniter.limits import ModelLimits
+from uniter.execution.device import Compute
+from uniter.execution.loop import Loop, Reading, Results
 from uniter_data import Batch
 from uniter_data.batching.gather import starts
-from uniter_data.batching.plan import plan_in_order
 from uniter_model import UniterForPretraining
 
 GUESSES = 5
@@ -65,47 +63,40 @@ def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def score_chunks(
-    conditions: Sequence[Condition], budget: int, engine: Engine, compute: Compute, workers: int
+    conditions: Sequence[Condition],
+    budget: int,
+    engine: Engine,
+    compute: Compute,
+    workers: int,
+    title: str | None = None,
 ) -> Generator[Chunk, None, None]:
-    """Ranks share out each chunk's batches, and all of them get the whole chunk."""
+    """Every rank gets each whole chunk. With a `title`, progress is shown."""
     all_lens = conditions[0].dataset.txt_db.caption_lens
-    plans, ahead = tee(_plan(conditions, budget, engine))
-    batches = load_batches(
-        [condition.dataset for condition in conditions],
-        (request for _, requests in ahead for request in requests),
-        ModelLimits.of(conditions[0].model),
-        compute,
-        workers,
-    )
-    for first, requests in plans:
-        lens = all_lens[first : first + CHUNK_CAPTIONS]
-        offsets = starts(lens)
-        # Columns: target, nll, guesses, probabilities. Each token is filled in by one rank.
-        table = torch.zeros(len(conditions), lens.sum(), 2 + 2 * GUESSES, dtype=torch.float64)
-        with engine.together(), compute.autocast():
-            for request, batch in zip(requests, map(checked, islice(batches, len(requests)))):
-                nll, ids, probabilities = score_batch(conditions[request.dataset].model, batch)
-                columns = (batch["targets"][:, None], nll[:, None], ids, probabilities)
-                local = request.indices - first
-                caption_starts = torch.from_numpy(np.repeat(offsets[local], lens[local]))
-                places = caption_starts + batch["positions"].cpu() - 1
-                table[request.dataset, places] = torch.cat([c.double() for c in columns], 1).cpu()
-        summed = engine.sum(table).numpy()
-        ids_of = summed[..., : 2 + GUESSES].astype(np.int64)
-        yield Chunk(
-            first, lens, ids_of[0, :, 0], summed[..., 1], ids_of[..., 2:], summed[..., -GUESSES:]
-        )
+    readings = [Reading(c.dataset, c.model, _read_tokens) for c in conditions]
+    loop = Loop(engine, compute, budget, workers)
+    with closing(loop.chunks(readings, CHUNK_CAPTIONS, title=title)) as chunks:
+        for results in chunks:
+            first = results[0].first
+            lens = all_lens[first : first + CHUNK_CAPTIONS]
+            table = np.stack([_in_order(of_condition, lens) for of_condition in results])
+            ids = table[..., : 2 + GUESSES].astype(np.int64)
+            yield Chunk(
+                first, lens, ids[0, :, 0], table[..., 1], ids[..., 2:], table[..., -GUESSES:]
+            )
 
 
-def _plan(
-    conditions: Sequence[Condition], budget: int, engine: Engine
-) -> Iterator[tuple[int, list[Request]]]:
-    sizes = [condition.dataset.sizes(0) for condition in conditions]
-    for first in range(0, len(sizes[0]), CHUNK_CAPTIONS):
-        indices = first + np.flatnonzero(sizes[0][first : first + CHUNK_CAPTIONS])
-        requests = [
-            Request(number, batch, 0)
-            for number in range(len(conditions))
-            for batch in plan_in_order(indices, sizes[number], budget)
-        ]
-        yield first, requests[engine.rank :: engine.world_size]
+def _read_tokens(model: UniterForPretraining, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's place in its caption (N,), and its target, nll, guesses and probabilities."""
+    nll, ids, probabilities = score_batch(model, batch)
+    columns = (batch["targets"][:, None], nll[:, None], ids, probabilities)
+    table = torch.cat([column.double() for column in columns], 1)
+    return batch["positions"].cpu().numpy() - 1, table.cpu().numpy()
+
+
+def _in_order(results: Results, lens: np.ndarray) -> np.ndarray:
+    """lens: (captions,). Returns (tokens, columns)."""
+    table, offsets = np.zeros((lens.sum(), 2 + 2 * GUESSES)), starts(lens)
+    for indices, (places, rows) in results.batches:
+        captions = indices - results.first
+        table[np.repeat(offsets[captions], lens[captions]) + places] = rows
+    return table

@@ -24,9 +24,9 @@ from uniter_data import (
     Row,
     Seq2SeqDataset,
 )
-from uniter_data.datasets.nli import nli_label
-from uniter_data.datasets.prefix import prefix_row
-from uniter_data.datasets.text_pairs import TextPairs
+from uniter_data.datasets.generation.nli import nli_label
+from uniter_data.datasets.generation.prefix import prefix_row
+from uniter_data.datasets.generation.text_pairs import TextPairs
 from uniter_data.storage.staging import staged_file
 
 _PROMPTS_AT_ONCE = 512

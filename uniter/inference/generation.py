@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from uniter.inference.images import ImageLike
 from uniter.inference.runner import Runner
 from uniter_data import InputError, Row
-from uniter_data.datasets.prefix import prefix_row, token_id
+from uniter_data.datasets.generation.prefix import prefix_row, token_id
 from uniter_model.decoding import greedy_decode
 
 MAX_NEW_TOKENS = 64

@@ -11,7 +11,7 @@ from PIL import Image
 
 from uniter.checkpoints.restore import RestoredModel
 from uniter_data import DetectFeatLmdb, InputError, RegionRule, Regions
-from uniter_data.datasets.region_captions import with_box
+from uniter_data.datasets.generation.region_captions import with_box
 from uniter_data.files.lines import Broken
 from uniter_data.files.visual_genome import box_corners
 from uniter_data.prepare.extractors import (

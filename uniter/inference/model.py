@@ -13,14 +13,14 @@ from toolz import partition_all
 
 from uniter.checkpoints.restore import check_same_tokenizer, restore_model
 from uniter.evaluation.inputs import open_images_for
-from uniter.hardware.device import Compute
+from uniter.execution.device import Compute
 from uniter.inference.generation import MAX_NEW_TOKENS, Box, generate_texts, prompt_row
 from uniter.inference.images import ImageFinder, ImageLike
-from uniter.inference.results import Attention
+from uniter.inference.results import Attention, Prediction
 from uniter.inference.runner import Runner, Sentence, naming
 from uniter.inference.scoring import fill_masks, score_sentences
 from uniter.inference.states import embeddings, match_probabilities, word_region_weights
-from uniter_data import InputError, Vocabulary
+from uniter_data import Batch, InputError, Vocabulary
 from uniter_data.tokenization import DEFAULT_TOKENIZER
 
 Texts = str | Sequence[str]
@@ -36,12 +36,15 @@ def load(
     device: str | torch.device | None = None,
     batch_size: int = 10240,
     region_options: Mapping[str, Any] | None = None,
+    plugins: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
 ) -> "Model":
     """Open a run folder, a checkpoint's folder, a Hugging Face Hub id, or a UNITER .pt file.
 
     A .pt file needs its `model_config`. With `img_db`, images can be named by their keys.
+    The head of a task of your own needs its file among the `plugins`.
     """
-    restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None)
+    files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None, files)
     vocabulary = restored.description.vocabulary
     if tokenizer or vocabulary is None:
         chosen = Vocabulary.load(tokenizer or DEFAULT_TOKENIZER)
@@ -89,6 +92,25 @@ class Model:
         return self._each(
             texts, images, lambda s, _: match_probabilities(self.runner, s), needs_image=True
         )
+
+    def predict(self, texts: Texts, images: Images = None, task: str | None = None) -> Any:
+        """A `Prediction`, as a line of `uniter predict`. Long text is cut as it is there."""
+        chosen = self.runner.restored.predicting_task(task)
+        needs_image = chosen.needs_regions(chosen.head_settings)
+
+        def read(batch: Batch) -> list[Prediction]:
+            outputs = chosen.read_outputs(self.network, batch)
+            rows = zip(*outputs.values())
+            return [Prediction(chosen.prediction(dict(zip(outputs, row)))) for row in rows]
+
+        def run(sentences: list[Sentence], _: Sequence[ImageLike]) -> list[Prediction]:
+            rows = [
+                chosen.row(self.runner.framed(s.ids), s.regions if needs_image else None)
+                for s in sentences
+            ]
+            return self.runner.map_rows(rows, read)
+
+        return self._each(texts, images, run, needs_image=needs_image, cuts=True)
 
     def embed(self, texts: Texts, images: Images = None) -> Any:
         """An `Embedding`: the last layer's token and region vectors, and the pooled one."""
@@ -142,6 +164,7 @@ class Model:
         run: Callable[[list[Sentence], Sequence[ImageLike]], Sequence[Any]],
         with_masks: bool = False,
         needs_image: bool = False,
+        cuts: bool = False,
     ) -> Any:
         inputs, is_single = _paired(texts, images)
         if not self.runner.restored.sees_regions and any(image is not None for _, image in inputs):
@@ -151,7 +174,7 @@ class Model:
             sentences = []
             for number, (text, image) in enumerate(chunk, len(results) + 1):
                 with naming(f"Input {number}"):
-                    sentences.append(self.runner.sentence(text, image, with_masks))
+                    sentences.append(self.runner.sentence(text, image, with_masks, cuts))
                     if needs_image and sentences[-1].regions is None:
                         raise InputError("this needs an image, and a model trained with images.")
             results += run(sentences, [image for _, image in chunk])

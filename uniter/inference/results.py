@@ -1,11 +1,22 @@
 """What a loaded model's methods return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from uniter.reports.attention import attention_picture
+
+
+class Prediction(dict[str, Any]):
+    """A task's fields, such as `label` and `probabilities`, as keys or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
 
 
 @dataclass

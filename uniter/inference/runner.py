@@ -4,18 +4,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import torch
 
 from uniter.checkpoints.restore import RestoredModel
-from uniter.hardware.device import Compute
-from uniter.hardware.loader import to_device
+from uniter.engines.base import Engine
+from uniter.execution.device import Compute
+from uniter.execution.limits import ModelLimits
+from uniter.execution.loop import Loop, Reading
 from uniter.inference.images import ImageFinder, ImageLike
-from uniter.limits import ModelLimits
-from uniter_data import Batch, InputError, Regions, Row, Vocabulary, pack_rows
-from uniter_data.batching.plan import plan_in_order
+from uniter_data import Batch, InputError, Regions, Row, RowDataset, Vocabulary
 from uniter_data.files.tables import as_text
 
 T = TypeVar("T")
@@ -45,8 +44,10 @@ class Runner:
     compute: Compute
     batch_size: int
 
-    def sentence(self, text: str, image: ImageLike, with_masks: bool = False) -> Sentence:
-        """Unless `with_masks`, a mask token in `text` is only characters."""
+    def sentence(
+        self, text: str, image: ImageLike, with_masks: bool = False, cuts: bool = False
+    ) -> Sentence:
+        """Unless `with_masks`, a mask token in `text` is only characters. It `cuts` long text."""
         if not as_text(text):
             raise InputError("the sentence is empty. Write one, or remove the line.")
         parts = [as_text(text)]
@@ -60,6 +61,8 @@ class Runner:
             ids += [self.vocabulary.mask, *self.vocabulary.encoder([part])[0]]
         if not ids:
             raise InputError("the sentence has no tokens. Write one, or remove the line.")
+        if cuts:
+            ids = ids[: self.restored.model.config.max_position_embeddings - 2]
         self.check(Row(self.framed(ids)))
         return Sentence(ids, words, self.images.regions(image))
 
@@ -72,11 +75,20 @@ class Runner:
 
     def map_rows(self, rows: Sequence[Row], run: Callable[[Batch], Sequence[T]]) -> list[T]:
         """`run` gives a result for each row of a batch; they come back in the order of `rows`."""
-        sizes = np.array([len(row.input_ids) + len(row.regions or ()) for row in rows])
-        results: list[Any] = [None] * len(rows)
-        for indices in plan_in_order(np.arange(len(rows)), sizes, self.batch_size):
-            batch = to_device(pack_rows([rows[index] for index in indices]), self.compute.device)
-            with torch.no_grad(), self.compute.autocast():
-                for index, result in zip(indices, run(batch), strict=True):
-                    results[index] = result
-        return results
+        reading = Reading(_Listed(rows), self.restored.model, lambda _, batch: run(batch))
+        loop = Loop(Engine(), self.compute, self.batch_size, pin=False)
+        return loop.whole([reading])[0].each()
+
+
+class _Listed(RowDataset):
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sizes(self, seed: int) -> np.ndarray:
+        return np.array([len(row.input_ids) + len(row.regions or ()) for row in self._rows], int)
+
+    def row(self, index: int, seed: int) -> Row:
+        return self._rows[index]

@@ -13,7 +13,7 @@ import torch
 from uniter.engines.base import Engine
 from uniter.engines.network import addresses, gloo_interface
 from uniter.errors import RunError
-from uniter.hardware.device import choose_compute
+from uniter.execution.device import choose_compute
 from uniter.terminal import say
 
 _ENOUGH_SHARED_MEMORY = 1 << 30  # for each GPU: 4 workers hold 8 batches of 30 MB, and NCCL more

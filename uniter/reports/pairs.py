@@ -58,48 +58,55 @@ class PairsReport:
         )
 
     def _cards(self, txt_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None) -> list[dict]:
-        cards: list[dict[str, Any]] = [
-            {"id": id_, "text": text, "image": key, "boxes": [], "photo": None, "regions": None}
-            for id_, text, key in _sampled(txt_db, img_db)
-        ]
-        if img_db is not None:
-            photos = dict(self._photos(img_db, {card["image"] for card in cards}))
-            for card in cards:
-                card["regions"], card["photo"] = 0, photos.get(card["image"])
-                with suppress(InputError):  # the notes name what is missing or damaged
-                    boxes = img_db.regions(card["image"]).boxes
-                    card["regions"] = len(boxes)
-                    card["boxes"] = box_percentages(boxes[:_SHOWN_BOXES])
-        return cards
-
-    def _photos(self, img_db: DetectFeatLmdb, keys: set[str]) -> Iterator[tuple[str, str]]:
-        origins = {key: origin for key, origin in read_origins(img_db.img_dir) if key in keys}
-        if self.image_dir:
-            names = (name for name in image_files(self.image_dir) if not name.endswith(".npz"))
-            files = KeyMatcher(names, self.image_dir)
-            for key in keys:
-                with suppress(InputError):  # two files could be meant
-                    if name := files.find(key):
-                        origins[key] = Origin(str(self.image_dir), name)
-        for key, content in stored_photographs(origins):
-            picture = read_photograph(key, _THUMBNAIL, content)
-            if not isinstance(picture, Broken):
-                yield key, thumbnail_url(picture, _THUMBNAIL)
+        """From first to last, as a shift may begin anywhere."""
+        names = txt_db.caption_ids if txt_db else list(img_db or ())
+        return image_cards(txt_db, img_db, [names[n] for n in _places(len(names))], self.image_dir)
 
 
-def _sampled(
-    txt_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None
-) -> Iterator[tuple[str | None, str, str]]:
-    """From first to last, as a shift may begin anywhere. Each: a caption's id, text and image."""
+def image_cards(
+    txt_db: TxtTokLmdb | None,
+    img_db: DetectFeatLmdb | None,
+    names: Sequence[str],
+    image_dir: Path | None,
+) -> list[dict[str, Any]]:
+    """For a page: these captions, or without `txt_db` these images, with photographs and boxes."""
+    cards = [{"boxes": [], "photo": None, "regions": None, **_text(txt_db, name)} for name in names]
+    if img_db is not None:
+        photos = dict(_photos(img_db, {card["image"] for card in cards}, image_dir))
+        for card in cards:
+            card["regions"], card["photo"] = 0, photos.get(card["image"])
+            with suppress(InputError):  # the page says that it is missing or damaged
+                boxes = img_db.regions(card["image"]).boxes
+                card["regions"], card["boxes"] = len(boxes), box_percentages(boxes[:_SHOWN_BOXES])
+    return cards
+
+
+def _text(txt_db: TxtTokLmdb | None, name: str) -> dict[str, Any]:
     if txt_db is None:
-        keys = list(img_db or ())
-        yield from ((None, "", keys[place]) for place in _places(len(keys)))
-        return
-    for place in _places(len(txt_db)):
-        with suppress(InputError, TypeError):
-            record = txt_db[id_ := txt_db.caption_ids[place]]
-            text = record.get("raw") or "".join(map(txt_db.vocabulary.piece, record["input_ids"]))
-            yield id_, str(text).strip(), str(record.get("img_fname", ""))
+        return {"id": None, "text": "", "image": name}
+    try:
+        record = txt_db[name]
+        text = record.get("raw") or "".join(map(txt_db.vocabulary.piece, record["input_ids"]))
+    except (InputError, TypeError):
+        record, text = {}, "(damaged)"
+    return {"id": name, "text": str(text).strip(), "image": str(record.get("img_fname", ""))}
+
+
+def _photos(
+    img_db: DetectFeatLmdb, keys: set[str], image_dir: Path | None
+) -> Iterator[tuple[str, str]]:
+    origins = {key: origin for key, origin in read_origins(img_db.img_dir) if key in keys}
+    if image_dir:
+        names = (name for name in image_files(image_dir) if not name.endswith(".npz"))
+        files = KeyMatcher(names, image_dir)
+        for key in keys:
+            with suppress(InputError):  # two files could be meant
+                if name := files.find(key):
+                    origins[key] = Origin(str(image_dir), name)
+    for key, content in stored_photographs(origins):
+        picture = read_photograph(key, _THUMBNAIL, content)
+        if not isinstance(picture, Broken):
+            yield key, thumbnail_url(picture, _THUMBNAIL)
 
 
 def _places(count: int) -> list[int]:

@@ -1,6 +1,6 @@
 """What a task is: its examples, its loss and its metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from uniter.config.schema import TrainingConfig
-from uniter.limits import check_not_empty
+from uniter.execution.limits import check_not_empty
+from uniter.execution.loop import Results
 from uniter_data import (
     Batch,
     DetectFeatLmdb,
@@ -31,12 +32,16 @@ class Source:
     max_txt_len: int
     images: ImageLmdbGroup
     options: dict[str, Any] = field(default_factory=dict)  # the dataset's `options`
+    positions: int | None = None  # the model's, where longer text is to be cut
+    predicting: bool = False  # for `predict`, where labels may be absent or new
     vocabulary: Vocabulary = field(init=False)  # the run's, set before tasks see the source
 
     @cached_property
     def txt_db(self) -> TxtTokLmdb:
         txt_db = TxtTokLmdb(self.db, self.max_txt_len)
         check_not_empty(txt_db)
+        if self.positions is not None:
+            txt_db.cut_to(self.positions - 2)
         return txt_db
 
     @property
@@ -54,9 +59,37 @@ class Task:
     heads: ClassVar[tuple[str, ...]] = ()  # the model's own modules that the loss goes through
     head_in_bert: ClassVar[str | None] = None  # what a BERT checkpoint calls the task's own head
     options: ClassVar[Mapping[str, tuple[type, ...]]] = {}  # of a dataset's `options`, with types
+    cuts_long_text: ClassVar[bool] = False  # to the model's positions, in place of refusing it
+    best_metric = "loss"  # of validation's figures, the one that picks the best checkpoint
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    # What the data decides of the head, such as its labels. It is JSON, and kept in checkpoints.
+    head_settings: Mapping[str, Any] = {}
 
     def __init__(self, name: str, config: TrainingConfig) -> None:
         self.name, self.config = name, config
+
+    @property
+    def predicts_words(self) -> bool:
+        return "cls" in self.heads
+
+    @property
+    def predicts_region_classes(self) -> bool:
+        return "region_classifier" in self.heads
+
+    def needs_regions(self, options: Mapping[str, Any]) -> bool:
+        """For a dataset with these options."""
+        return self.uses_regions
+
+    def fit_head_settings(self, sources: Sequence[Source]) -> Mapping[str, Any]:
+        """`head_settings`, from the training data. This comes before `dataset`."""
+        return {}
+
+    def fits_head(self, settings: Mapping[str, Any]) -> bool:
+        """Whether a head that was trained with these settings can be trained on."""
+        return settings == self.head_settings
+
+    def adapt_model(self, model: UniterForPretraining) -> None:
+        """Once a run's first weights are loaded, as to call `model.grow_embeddings`."""
 
     def dataset(self, source: Source) -> RowDataset:
         raise NotImplementedError
@@ -80,6 +113,21 @@ class Task:
         """The sums that validation reports."""
         return self.loss(model, batch)
 
+    def read_for_validation(self, model: UniterForPretraining, batch: Batch) -> Any:
+        values = {name: float(value) for name, value in self.evaluate(model, batch).items()}
+        return Sums(values, dict(self.counts(batch)))
+
+    def sum_up_validation(self, results: Results) -> "Sums":
+        total = Sums(counts={"examples": sum(len(indices) for indices, _ in results.batches)})
+        for _, sums in results.batches:
+            total.add(sums)
+        return total
+
+    def validation_score(self, figures: Mapping[str, float]) -> float:
+        """The higher, the better."""
+        name = self.best_metric if self.best_metric in figures else "loss"
+        return -figures[name] if name in self.lower_is_better else figures[name]
+
     def counts(self, batch: Batch) -> dict[str, int]:
         """What each sum is divided by; one that is not named takes the count of `loss`."""
         return {"loss": len(batch["targets"])}
@@ -91,7 +139,7 @@ class Task:
             model.uniter.encoder,
             *map(model.get_submodule, self.heads),
         ]
-        if self.uses_regions:
+        if self.needs_regions(self.head_settings):
             modules.insert(1, model.uniter.img_embeddings)
         if self.name in model.task_heads:
             modules.append(model.task_heads[self.name])
@@ -111,3 +159,23 @@ def sum_over_rows(values: Tensor, batch: Batch) -> Tensor:
 
 def is_objective(name: str) -> bool:
     return name == "loss" or name.endswith("_loss")
+
+
+def divisor(counts: Mapping[str, Any], name: str) -> Any:
+    return max(counts.get(name, counts["loss"]), 1)
+
+
+@dataclass
+class Sums:
+    values: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+
+    def add(self, other: "Sums") -> None:
+        for own, added in ((self.values, other.values), (self.counts, other.counts)):
+            for name, value in added.items():
+                own[name] = own.get(name, 0) + value
+
+    def means(self) -> dict[str, float]:
+        """`loss` becomes the whole objective."""
+        means = {name: value / divisor(self.counts, name) for name, value in self.values.items()}
+        return means | {"loss": sum(mean for name, mean in means.items() if is_objective(name))}

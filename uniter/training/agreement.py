@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from uniter.engines.base import Engine
-from uniter.hardware.loader import LoadedBatch
+from uniter.execution.loader import LoadedBatch
 from uniter.tasks.base import Task
 
 _MOST_COUNTS = 14

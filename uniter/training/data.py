@@ -1,6 +1,7 @@
 """Opening a config's datasets, and checking them before the first update."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from uniter.checkpoints.locate import Checkpoint
 from uniter.checkpoints.restore import check_same_tokenizer
 from uniter.config.schema import DatasetConfig, TrainingConfig
-from uniter.limits import ModelLimits, check_budget, evenly_spaced
+from uniter.execution.limits import ModelLimits, check_budget, evenly_spaced
 from uniter.tasks import Source, Task
 from uniter.tasks.registry import load_plugin, make_task
 from uniter_data import (
@@ -31,7 +32,7 @@ _FINGERPRINTED_EXAMPLES = 64
 
 
 @dataclass
-class Pair:
+class TaskDataset:
     """One task on one dataset."""
 
     dataset_name: str
@@ -51,14 +52,26 @@ class Pair:
             digest.update(row.input_ids.astype(np.int64).tobytes())
             if row.regions is not None:
                 digest.update(row.regions.features.tobytes())
+        digest.update(self.dataset.label_digest)
         return digest.hexdigest()
 
 
-class RunData:
-    """`fallback` is the vocabulary for data that names no tokenizer, if the config names none."""
+Pair = TaskDataset  # its released name
 
-    def __init__(self, config: TrainingConfig, fallback: Vocabulary | None = None) -> None:
-        self._config = config
+
+class RunData:
+    """`fallback` is the vocabulary for data that names no tokenizer, if the config names none.
+
+    `positions` are the model's, for the tasks that cut long text.
+    """
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        fallback: Vocabulary | None = None,
+        positions: int | None = None,
+    ) -> None:
+        self._config, self._positions = config, positions
         for plugin in config.plugins:
             load_plugin(plugin)
         entries = [*config.train_datasets, *config.val_datasets]
@@ -76,11 +89,16 @@ class RunData:
         val = [(entry, self._sources(entry, False)) for entry in config.val_datasets]
         self.sources = [source for _, sources in train + val for source in sources]
         self.vocabulary = self._common_vocabulary(fallback)
+        for source in self.sources:
+            source.vocabulary = self.vocabulary
+        for name, task in self.tasks.items():
+            own = [source for entry, sources in train if name in entry.tasks for source in sources]
+            task.head_settings = json.loads(json.dumps(dict(task.fit_head_settings(own))))
         self.train = [pair for opened in train for pair in self._pairs(*opened) if pair.weight]
         self.val = [pair for opened in val for pair in self._pairs(*opened)]
         self.img_dbs: list[DetectFeatLmdb] = list(self._images.path2imgdb.values())
         self.img_dim = self._common_width(0, "features")
-        uses_labels = any("region_classifier" in task.heads for task in self.tasks.values())
+        uses_labels = any(task.predicts_region_classes for task in self.tasks.values())
         self.img_label_dim = self._common_width(1, "soft_labels") if uses_labels else None
 
     def check_against(self, limits: ModelLimits) -> None:
@@ -101,7 +119,12 @@ class RunData:
             for db in self.txt_dbs
             if db.too_long
         ]
-        return too_long + self._dataset_notes
+        cut = [
+            f"{db.db_dir}: {db.shortened:,} texts are cut to the model's positions."
+            for db in self.txt_dbs
+            if db.shortened
+        ]
+        return too_long + cut + self._dataset_notes
 
     def doubts(self, start: Checkpoint | None) -> list[str]:
         """What would train without an error, and teach little."""
@@ -118,7 +141,7 @@ class RunData:
     def _sources(self, entry: DatasetConfig, training: bool) -> list[Source]:
         tasks = [self.tasks[name] for name in entry.tasks]
         for task in tasks:
-            if task.uses_regions and not entry.img:
+            if task.needs_regions(entry.options) and not entry.img:
                 raise InputError(
                     f"The dataset {entry.name!r} has no img, which the task {task.name} needs. "
                     "Add img, or use a task without images, such as blind_mlm."
@@ -135,8 +158,9 @@ class RunData:
                 )
         max_txt_len = self._config.max_txt_len if training else -1
         images = map(Path, entry.img)
+        positions = self._positions if all(task.cuts_long_text for task in tasks) else None
         sources = [
-            Source(Path(db), img, training, max_txt_len, self._images, entry.options)
+            Source(Path(db), img, training, max_txt_len, self._images, entry.options, positions)
             for db, img in zip_longest(entry.db, images)
         ]
         if any(task.reads_text_db for task in tasks):
@@ -158,15 +182,13 @@ class RunData:
             return vocabulary
         return first.vocabulary
 
-    def _pairs(self, entry: DatasetConfig, sources: list[Source]) -> list[Pair]:
+    def _pairs(self, entry: DatasetConfig, sources: list[Source]) -> list[TaskDataset]:
         pairs = []
-        for source in sources:
-            source.vocabulary = self.vocabulary
         for name, weight in zip(entry.tasks, entry.mix_ratio):
             parts = [self.tasks[name].dataset(source) for source in sources]
             self._dataset_notes += [part.note for part in parts if part.note]
             dataset = parts[0] if len(parts) == 1 else ConcatDatasetWithLens(parts)
-            pairs.append(Pair(entry.name, self.tasks[name], dataset, weight))
+            pairs.append(TaskDataset(entry.name, self.tasks[name], dataset, weight))
         return pairs
 
     def _common_width(self, which: int, name: str) -> int | None:

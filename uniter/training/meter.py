@@ -10,9 +10,9 @@ import torch
 
 from uniter.engines.base import Engine
 from uniter.errors import RunError
+from uniter.tasks.base import Sums
 from uniter.training.step import StepResult
 from uniter.training.streams import Update
-from uniter.training.sums import Sums
 
 _NAMED_EXAMPLES = 8
 

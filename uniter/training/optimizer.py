@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uniter.checkpoints.builder import TASK_HEADS
 from uniter.config.schema import TrainingConfig
-from uniter.hardware.device import Compute
-from uniter.hardware.graphs import Graphs, Stages
+from uniter.execution.device import Compute
+from uniter.execution.graphs import Graphs, Stages
 from uniter_data import InputError
 
 _FINAL_RATE = 1e-8  # UNITER's rate where the linear decay reaches zero
@@ -36,12 +37,19 @@ class Optimizer:
         self._config = config
         self._parameters = dict(model.named_parameters())
         # Biases and LayerNorm gains are the one-dimensional parameters.
+        kinds = {
+            p: (config.lr_mul if name.startswith(f"{TASK_HEADS}.") else 1, p.dim() > 1)
+            for name, p in self._parameters.items()
+        }
         groups = [
             {
-                "params": [p for p in self._parameters.values() if (p.dim() > 1) == decays],
+                "params": [p for p, kind in kinds.items() if kind == (factor, decays)],
                 "weight_decay": config.weight_decay * decays,
+                "rate_factor": factor,
             }
+            for factor in dict.fromkeys([1, config.lr_mul])
             for decays in (True, False)
+            if (factor, decays) in kinds.values()
         ]
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
         # Only torch's fused optimizers take the rate, and skip an overflow, on the device.
@@ -49,7 +57,10 @@ class Optimizer:
         self._graphs = graphs if graphs and is_fused else Graphs()
         self._inner = _build(groups, config)
         dtype = torch.float32 if compute.is_gpu else torch.float64
-        self._rate = torch.zeros((), dtype=dtype, device=compute.device) if is_fused else None
+        self._rates = {
+            factor: torch.zeros((), dtype=dtype, device=compute.device) if is_fused else None
+            for factor, _ in kinds.values()
+        }
         self._stages: dict[tuple[tuple[int, int], ...], Stages] = {}
         self._norm = torch.zeros((), device=compute.device)
 
@@ -65,9 +76,10 @@ class Optimizer:
 
     def step(self, step: int) -> Tensor:
         """Apply and clear the gradients. Returns their norm, which is not finite on an overflow."""
-        rate = self.rate_at(step) if self._rate is None else self._rate.fill_(self.rate_at(step))
+        rate = self.rate_at(step)
+        rates = {k: k * rate if t is None else t.fill_(k * rate) for k, t in self._rates.items()}
         for group in self._inner.param_groups:
-            group["lr"] = rate
+            group["lr"] = rates[group["rate_factor"]]
         moving = {p: p.grad for p in self._parameters.values() if p.grad is not None}
         norm = self._replay(moving) if self._graphs.captures else self._apply(list(moving))
         for parameter in moving:

@@ -6,24 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from uniter.checkpoints.broadcast import shared_checkpoint, shared_resume_state
 from uniter.checkpoints.folder import CHECKPOINTS
 from uniter.checkpoints.locate import Checkpoint
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine, RankLostError
-from uniter.hardware.device import choose_compute
-from uniter.limits import ModelLimits
+from uniter.execution.device import choose_compute
+from uniter.execution.limits import ModelLimits
 from uniter.reports.pages import REPORT
-from uniter.reports.training import write_training_report
 from uniter.terminal import say, warn
 from uniter.training.data import RunData
-from uniter.training.handover import shared_checkpoint, shared_resume_state
-from uniter.training.initial import build_model
-from uniter.training.run_folder import PastRun, RunFolder, outcome_of
+from uniter.training.initial import build_model, model_config_of
+from uniter.training.report import write_training_report
+from uniter.training.run_folder import PastRun, RunFolder, fixed_settings
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
 from uniter_model.kernels.choice import uses_triton
 
-WARMUP_SHARE = 0.05
+WARMUP_SHARE = TrainingConfig.warmup_share
 
 
 def pretrain(
@@ -46,8 +46,7 @@ def pretrain(
 
 
 def _awaits_other_ranks(trainer: Trainer) -> bool:
-    is_finished = trainer.step >= trainer.config.num_train_steps
-    return trainer.engine.is_elastic and not (is_finished or trainer.was_signalled)
+    return trainer.engine.is_elastic and not (trainer.is_finished or trainer.was_signalled)
 
 
 def _train_with_these_ranks(
@@ -56,21 +55,21 @@ def _train_with_these_ranks(
     with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
         past = engine.on_main(folder.inspect)
         config = _with_warmup(config, past)
-        spelled = engine.on_main(lambda: outcome_of(config, engine.world_size))
-        engine.on_main(lambda: folder.check_same_outcome(past, spelled))
+        declared = engine.on_main(lambda: fixed_settings(config, engine.world_size))
+        engine.on_main(lambda: folder.check_same_settings(past, declared))
         source = past.checkpoint or config.checkpoint
         start = shared_checkpoint(engine, source) if source else None
         trainer = build_trainer(config, engine, start)
         for doubt in trainer.data.doubts(start) if engine.is_main else ():
             warn(doubt)
         del start  # it holds a second copy of the weights
-        outcome = engine.on_main(lambda: spelled | _found_outcome(trainer))
-        engine.on_main(lambda: folder.check_same_outcome(past, outcome))
+        settings = engine.on_main(lambda: declared | _settings_of_data(trainer))
+        engine.on_main(lambda: folder.check_same_settings(past, settings))
         if past.checkpoint is not None:
             trainer.load_state_dict(*shared_resume_state(engine, past.checkpoint))
-        finished = trainer.step >= config.num_train_steps
+        finished = trainer.is_finished
         if not finished:
-            engine.on_main(lambda: folder.begin(past, config, outcome))
+            engine.on_main(lambda: folder.begin(past, config, settings))
             if engine.is_main:
                 _announce(trainer, past)
             trainer.train()
@@ -90,7 +89,7 @@ def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | No
                 f"{engine.world_size} ranks. Start at most that many, or raise it in a new run."
             )
         compute = choose_compute(engine, config.precision, config.fp16)
-        data = RunData(config, start.description.vocabulary if start else None)
+        data = open_data(config, start)
         model, description = build_model(config, data, start)
         data.check_against(ModelLimits.of(model))
         trainer = Trainer(config, data, model, description, engine, compute)
@@ -99,15 +98,23 @@ def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | No
     return trainer
 
 
+def open_data(config: TrainingConfig, start: Checkpoint | None) -> RunData:
+    positions = model_config_of(config, start).max_position_embeddings
+    data = RunData(config, start.description.vocabulary if start else None, positions)
+    if config.early_stopping and not data.val:
+        raise InputError("early_stopping needs validation data. Add some, or leave it out.")
+    return data
+
+
 def _with_warmup(config: TrainingConfig, past: PastRun) -> TrainingConfig:
     """A lengthened run keeps the default warm-up that it began with."""
     if config.warmup_steps is not None:
         return config
-    default = round(WARMUP_SHARE * config.num_train_steps)
+    default = round(config.warmup_share * config.num_train_steps)
     return replace(config, warmup_steps=past.outcome["warmup_steps"] if past.outcome else default)
 
 
-def _found_outcome(trainer: Trainer) -> dict[str, Any]:
+def _settings_of_data(trainer: Trainer) -> dict[str, Any]:
     """These keys count by what they stand for, so files may move between launches."""
     return {
         "precision": trainer.compute.precision,
@@ -147,6 +154,9 @@ def _announce(trainer: Trainer, past: PastRun) -> None:
         say(f"{pair.name}: {len(pair.dataset):,} examples")
     for note in trainer.data.notes():
         say(note)
+    if config.freeze:
+        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        say(f"Frozen: {frozen / 1e6:.2f}M parameters.")
     if config.static_shapes:
         _announce_static_shapes(trainer)
 
@@ -163,7 +173,12 @@ def _announce_static_shapes(trainer: Trainer) -> None:
 
 def _conclude(trainer: Trainer, was_finished: bool) -> None:
     saved = trainer.run / CHECKPOINTS / f"step_{trainer.step}"
-    if was_finished:
+    if trainer.has_stopped_early:
+        say(
+            f"Stopped early, as {trainer.config.early_stopping} validations in a row gained "
+            f"nothing. Saved {saved}."
+        )
+    elif was_finished:
         say(f"This run is finished already: see {saved}. Raise num_train_steps to train further.")
     elif _awaits_other_ranks(trainer):
         say(f"The hosts have changed. Saved {saved}, to continue on the new ones.")
@@ -171,3 +186,6 @@ def _conclude(trainer: Trainer, was_finished: bool) -> None:
         say(f"Stopped by a signal, and saved {saved}. Run the same command to continue.")
     else:
         say(f"Finished, and saved {saved}. The curves are in {trainer.run / REPORT}.")
+    if trainer.config.keeps_best and trainer.best.step:
+        best = saved.with_name(f"step_{trainer.best.step}")
+        say(f"The best by validation is {best}, which --checkpoint {trainer.run} stands for.")

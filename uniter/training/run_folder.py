@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from uniter.checkpoints.folder import CHECKPOINTS, checkpoints_of, damage
+from uniter.checkpoints.folder import CHECKPOINTS, RECORD, checkpoints_of, damage
 from uniter.config.files import read_model_config
 from uniter.config.schema import TrainingConfig
 from uniter.terminal import warn
@@ -20,37 +20,43 @@ from uniter_data.storage.locks import lock
 from uniter_data.storage.staging import staged_file
 from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 
-RECORD = "run.json"
 _LOG_SUFFIXES = (".log", ".out", ".err")
 _KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
 _BATCHES = "ranks × gradient_accumulation_steps"
 # For a run that is older than a key: the value that behaves as its release did.
-_BEFORE_THE_KEY = {"static_shapes": False}
+_BEFORE_THE_KEY = {"static_shapes": False, "lr_mul": 1.0, "freeze": [], "early_stopping": None}
 
 
-def outcome_of(config: TrainingConfig, world_size: int) -> dict[str, Any]:
-    """The keys that decide a run's weights, as far as the config alone can tell."""
+def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
+    """What may not change on resuming, as it decides the weights, as far as a config tells."""
     values = asdict(config)
-    outcome = {
+    settings = {
         field.name: values[field.name]
         for field in fields(config)
         if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
     }
-    accumulated = outcome.pop("gradient_accumulation_steps") * world_size
-    outcome[_BATCHES] = outcome.pop("batches_per_update") or accumulated
+    accumulated = settings.pop("gradient_accumulation_steps") * world_size
+    settings[_BATCHES] = settings.pop("batches_per_update") or accumulated
     # The shape alters the weights only through what dropout draws.
-    outcome["static_shapes"] = config.static_shapes and config.dropout > 0
-    outcome["betas"] = list(config.betas)
-    outcome["checkpoint"] = config.checkpoint and os.path.normpath(config.checkpoint)
-    outcome["model_config"] = read_model_config(config.model_config).to_dict()
-    return outcome
+    settings["static_shapes"] = config.static_shapes and config.dropout > 0
+    settings["betas"] = list(config.betas)
+    settings["checkpoint"] = config.checkpoint and os.path.normpath(config.checkpoint)
+    settings["model_config"] = (
+        config.model_config and read_model_config(config.model_config).to_dict()
+    )
+    if config.early_stopping:  # which counts validations
+        settings["early_stopping"] = f"{config.early_stopping} at valid_steps {config.valid_steps}"
+    return settings
+
+
+outcome_of = fixed_settings  # its released name, and that of the key in run.json
 
 
 @dataclass
 class PastRun:
     """What the folder held before this launch."""
 
-    outcome: dict[str, Any] | None = None
+    outcome: dict[str, Any] | None = None  # its fixed settings
     checkpoint: Path | None = None  # the newest whole one
     damaged: tuple[Path, ...] = ()  # newer than it
 
@@ -86,7 +92,7 @@ class RunFolder:
             )
         return PastRun(record["outcome"] if read_metrics(self.path) else None)
 
-    def check_same_outcome(self, past: PastRun, outcome: Mapping[str, Any]) -> None:
+    def check_same_settings(self, past: PastRun, outcome: Mapping[str, Any]) -> None:
         if past.outcome is None:
             return
         before, now = past.outcome["num_train_steps"], outcome["num_train_steps"]
@@ -101,6 +107,8 @@ class RunFolder:
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
                 "Restore them to continue it, or choose another output_dir."
             )
+
+    check_same_outcome = check_same_settings  # its released name
 
     def begin(self, past: PastRun, config: TrainingConfig, outcome: Mapping[str, Any]) -> None:
         """The first write, made only after every check has passed."""

@@ -4,7 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
-from uniter.hardware.loader import STOP_SIGNALS
+from uniter.execution.loader import STOP_SIGNALS
 
 
 class StopRequest:

@@ -13,15 +13,14 @@ from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine, RankLostError
 from uniter.engines.exchange import GradientExchange, GradientStore
 from uniter.errors import EXPECTED_ERRORS, error_message, memory_failures
-from uniter.hardware.device import Compute
-from uniter.hardware.graphs import Graphs, graphs_for
-from uniter.hardware.loader import LoadedBatch, checked
-from uniter.tasks.base import Task, is_objective
+from uniter.execution.device import Compute
+from uniter.execution.graphs import Graphs, graphs_for
+from uniter.execution.loader import LoadedBatch, checked
+from uniter.tasks.base import Task, divisor, is_objective
 from uniter.training.agreement import Agreement, Loaded
 from uniter.training.optimizer import Optimizer
 from uniter.training.static.passes import StaticPass, WholeStaticPass
 from uniter.training.static.plans import StaticPlan
-from uniter.training.sums import divisor
 from uniter_data import Batch, InputError
 from uniter_data.batching.static import token_count
 from uniter_model import UniterForPretraining

@@ -6,8 +6,8 @@ from itertools import count
 
 import numpy as np
 
-from uniter.hardware.loader import Request
-from uniter.training.data import Pair
+from uniter.execution.loader import Request
+from uniter.training.data import TaskDataset
 from uniter_data.batching.plan import plan_epoch
 from uniter_data.randomness import derive_seed, uniform
 
@@ -17,7 +17,7 @@ Positions = Mapping[str, Sequence[int]]  # each pair's name → (epoch, cursor)
 @dataclass(frozen=True)
 class Update:
     step: int
-    pair: Pair
+    pair: TaskDataset
     requests: list[Request]  # this rank's
     dropout_seeds: list[int]
     examples: int  # over all ranks
@@ -28,7 +28,13 @@ class Stream:
     """A pair's endless batches, epoch after epoch."""
 
     def __init__(
-        self, number: int, pair: Pair, budget: int, seed: int, epoch: int = 0, cursor: int = 0
+        self,
+        number: int,
+        pair: TaskDataset,
+        budget: int,
+        seed: int,
+        epoch: int = 0,
+        cursor: int = 0,
     ) -> None:
         self._number, self._pair, self._budget = number, pair, budget
         self._seed = derive_seed(seed, pair.name)
@@ -49,7 +55,7 @@ class Stream:
 
 
 def plan_updates(
-    pairs: Sequence[Pair],
+    pairs: Sequence[TaskDataset],
     *,
     budget: int,
     seed: int,

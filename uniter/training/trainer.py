@@ -1,9 +1,11 @@
 """The training loop. It names no task."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from copy import deepcopy
+from dataclasses import asdict
 from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from statistics import fmean
@@ -15,19 +17,19 @@ from uniter.checkpoints.background import BackgroundWriter
 from uniter.checkpoints.folder import CHECKPOINTS, Description, prune, write_checkpoint
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
-from uniter.hardware.device import Compute
-from uniter.hardware.loader import LoadedBatch, checked, load_batches, worker_count
-from uniter.hardware.throughput import Throughput
-from uniter.limits import ModelLimits
+from uniter.execution.device import Compute
+from uniter.execution.limits import ModelLimits
+from uniter.execution.loader import LoadedBatch, checked, load_batches, worker_count
 from uniter.training.agreement import Loaded
 from uniter.training.data import RunData
 from uniter.training.meter import Meter
-from uniter.training.reporter import Reporter
+from uniter.training.metrics_log import Reporter
 from uniter.training.signals import StopRequest
 from uniter.training.static.plans import plan_tasks
 from uniter.training.step import Stepper
 from uniter.training.streams import Positions, Update, plan_updates
-from uniter.training.validation import validate
+from uniter.training.throughput import Throughput
+from uniter.training.validation import BestSoFar, validate
 from uniter_model import UniterForPretraining
 from uniter_model.kernels.choice import uses_triton
 
@@ -55,16 +57,26 @@ class Trainer:
         self.run = Path(config.output_dir)
         self.step = 0
         self.positions: Positions = {}
+        self.best = BestSoFar()
         self.writer, self.was_signalled = BackgroundWriter(), False
         self._upcoming: Loaded | None = None
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return self.best.validations_since >= (self.config.early_stopping or math.inf)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.config.num_train_steps or self.has_stopped_early
 
     def load_state_dict(self, optimizer: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.step, self.positions = state["step"], state["positions"]
         self.stepper.optimizer.load_state_dict(optimizer, state["optimizer"])
         self.meter.load_state_dict(state["meter"])
+        self.best = BestSoFar(**state.get("best", {}))
 
     def train(self) -> None:
-        """Up to `num_train_steps`, or until a signal asks for a stop."""
+        """Up to `num_train_steps`, early stopping, or a signal that asks for a stop."""
         with self.engine.together():
             reporter = Reporter(self.config, self.data.train, self.step, self.engine.is_main)
         throughput = Throughput(self.model, self.engine, self.compute)
@@ -76,7 +88,7 @@ class Trainer:
                     throughput.add_update(update.pair.task, map(checked, batches), waited)
                     reporter.advance()
                     self._after_step(reporter, throughput, stop)
-                    if stop:
+                    if stop or self.has_stopped_early:
                         break
             self.engine.on_main(self.writer.release)
             self.was_signalled = any(self.engine.gather(bool(stop_request)))
@@ -104,9 +116,13 @@ class Trainer:
                 reporter.trained(self.step, self.meter, figures)
             self.meter.window = {}
         with throughput.paused():
-            val_loss = self._validate(reporter) if validates and self.data.val else None
-            if saves or stop:
-                self.engine.on_main(lambda: self.save(val_loss, reporter.sync))
+            val_loss = score = None
+            if validates and self.data.val:
+                val_loss, score = self._validate(reporter)
+                saves |= self.best.record(self.step, score) and config.keeps_best
+            if saves or stop or self.has_stopped_early:
+                score = score if config.keeps_best else None
+                self.engine.on_main(lambda: self.save(val_loss, reporter.sync, score))
 
     def updates(self) -> Generator[LoadedUpdate, None, None]:
         """Each update to come, this rank's batches for it, and the seconds lost to loading."""
@@ -153,14 +169,19 @@ class Trainer:
         self.step, self.positions = update.step, update.positions
         return result.stop
 
-    def _validate(self, reporter: Reporter) -> float:
+    def _validate(self, reporter: Reporter) -> tuple[float, float]:
+        """The loss, and the score by each task's own metric."""
         totals = validate(self.model, self.data.val, self.config, self.engine, self.compute)
         with self.engine.together():
             for pair, sums in zip(self.data.val, totals):
                 reporter.validated(self.step, pair, sums)
-        return fmean(sums.means()["loss"] for sums in totals)
+        figures = [sums.means() for sums in totals]
+        scores = (pair.task.validation_score(each) for pair, each in zip(self.data.val, figures))
+        return fmean(each["loss"] for each in figures), fmean(scores)
 
-    def save(self, val_loss: float | None, sync_log: Callable[[], None]) -> None:
+    def save(
+        self, val_loss: float | None, sync_log: Callable[[], None], score: float | None = None
+    ) -> None:
         """Waits only for a copy of the state, and for any earlier save. `writer` does the rest."""
         tensors, rest = self.stepper.optimizer.state_dict(on_cpu=False)
         optimizer = self.writer.snapshot("optimizer", tensors)
@@ -171,6 +192,8 @@ class Trainer:
             "optimizer": rest,
             "meter": deepcopy(self.meter.state_dict()),
             "val_loss": val_loss,
+            "score": score,
+            "best": asdict(self.best),
         }
         folder = self.run / CHECKPOINTS / f"step_{self.step}"
 

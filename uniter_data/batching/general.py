@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniter_data.datasets.masking import IGNORED
+from uniter_data.datasets.pretraining.masking import IGNORED
 
 
 def pad_to_largest(tensors: Sequence[Any], pad: float = 0) -> Tensor:

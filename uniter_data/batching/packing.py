@@ -23,6 +23,10 @@ class Row:
     targets: np.ndarray | None = None  # joined along the first axis into batch["targets"]
     region_mask: np.ndarray | None = None  # (R,) bool: features to hide
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # joined like `targets`
+    # Give each of these to all rows of a dataset, or to none.
+    example: int | None = None  # the index that the row comes from, where one gives several
+    group: int | None = None  # neighbours with the same one are scored together
+    region_types: np.ndarray | None = None  # (R,) rows of the type embedding; None: all 1
 
 
 def box_features(boxes: np.ndarray) -> np.ndarray:
@@ -55,6 +59,9 @@ def pack_rows(rows: Sequence[Row]) -> Batch:
         batch["max_outputs"] = int(counts.max())
     if targets := [row.targets for row in rows if row.targets is not None]:
         batch["targets"] = np.concatenate(targets)
+    for name in ("example", "group"):
+        if getattr(rows[0], name) is not None:
+            batch[f"row_{name}s"] = _numbered([getattr(row, name) for row in rows])
     for name in rows[0].extras:
         batch[name] = np.concatenate([row.extras[name] for row in rows])
     return {
@@ -63,10 +70,16 @@ def pack_rows(rows: Sequence[Row]) -> Batch:
     }
 
 
+def _numbered(values: list[int]) -> np.ndarray:
+    """(B,), from 0, and one higher at each change: [7, 7, 3] gives [0, 0, 1]."""
+    return np.cumsum(np.diff(values, prepend=values[0]) != 0)
+
+
 def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
     """Add each distinct image to `batch` once; returns (B,), where each row's regions begin."""
     images: list[Regions] = []
     masks: list[np.ndarray] = []
+    types: list[np.ndarray] = []
     start_of: dict[int, int] = {}
     img_starts = [0] * len(rows)
     total = 0
@@ -74,6 +87,9 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
         if row.regions is None:
             continue
         is_own = row.region_mask is not None or "region_marked" in row.extras
+        if row.region_types is not None:
+            is_own = True
+            types.append(row.region_types)
         if is_own or id(row.regions) not in start_of:
             start_of[id(row.regions)] = total
             total += len(row.regions.boxes)
@@ -85,6 +101,8 @@ def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
     batch["region_boxes"] = box_features(np.concatenate([image.boxes for image in images]))
     if masks:
         batch["region_mask"] = np.concatenate(masks)
+    if types:
+        batch["region_types"] = np.concatenate(types, dtype=np.int64)
     return np.array(img_starts)
 
 

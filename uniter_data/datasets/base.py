@@ -1,8 +1,8 @@
 """What all datasets share: captions, their images, and the interface that the trainer uses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ class RowDataset(Dataset):
     """A dataset that the trainer can batch. All of its randomness comes from `seed`."""
 
     note: str | None = None  # what was left out, for the start of a run's log
+    label_digest = b""  # of any labels, so that a run is not resumed on other ones
 
     def __len__(self) -> int:
         return len(self.sizes(0))
@@ -33,6 +34,15 @@ class RowDataset(Dataset):
     def largest_sizes(self) -> np.ndarray:
         """(N,): the most that `sizes` can give, where it depends on the seed."""
         return self.sizes(0)
+
+    def size_reader(self, seed: int) -> Callable[[int, int], np.ndarray]:
+        """Gives `sizes[first:end]`. Override it where the whole would be too large."""
+        sizes = self.sizes(seed)
+        return lambda first, end: sizes[first:end]
+
+    def in_row_order(self, indices: np.ndarray) -> np.ndarray:
+        """`indices` in an order that `rows` keeps."""
+        return indices
 
     def row(self, index: int, seed: int) -> Row:
         raise NotImplementedError
@@ -149,6 +159,13 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
         drawn = (uniform(derive_seed(seed, "other image"), indices) * others).astype(np.int32)
         return drawn + (drawn >= self.image_of[indices])
 
+    def with_other_images(self, seed: int) -> Self:
+        """The same captions, each with a random image that is not its own."""
+        shuffled = object.__new__(type(self))
+        vars(shuffled).update({k: v for k, v in vars(self).items() if k not in ("ids", "lens")})
+        shuffled.image_of = self.other_images(np.arange(len(self.image_of)), seed)
+        return shuffled
+
     def row_lens(self) -> np.ndarray:
         return self.txt_db.caption_lens + 2 + self.region_counts[self.image_of]
 
@@ -213,6 +230,13 @@ class ConcatDatasetWithLens(ConcatDataset, RowDataset):
 
     def largest_sizes(self) -> np.ndarray:
         return np.concatenate([dataset.largest_sizes() for dataset in self.datasets])
+
+    @property
+    def label_digest(self) -> bytes:  # type: ignore[override]
+        return b"".join(dataset.label_digest for dataset in self.datasets)
+
+    def in_row_order(self, indices: np.ndarray) -> np.ndarray:
+        return indices[np.argsort(self._locate(indices)[0], kind="stable")]
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
         """Grouped by the dataset that they come from."""

@@ -69,7 +69,7 @@ def table_captions(
     if embedded := Embedded.find(source, file, options.image_column, options.key_by_content):
         table = Table(file, options.columns(with_image=False), source=source)
         _narrow(table, options, embedded.column, embedded.name_column)
-        return _captions(f"{table}, and {embedded}", table, lambda: _embedded(table, embedded))
+        return _captions(f"{table}, and {embedded}", table, lambda: embedded_rows(table, embedded))
     try:
         table = Table(file, options.columns(), source=source)
     except NoHeaderError as no_header:
@@ -111,7 +111,7 @@ def _narrow(table: Table, options: CaptionOptions, *others: str | None) -> None:
     table.source.needed = {*table.names.values(), *also, *filter(None, others)}
 
 
-def _embedded(table: Table, embedded: Embedded) -> Iterator[TableRow | Aside]:
+def embedded_rows(table: Table, embedded: Embedded) -> Iterator[TableRow | Aside]:
     for event in table.events():
         if isinstance(event, TableRow):
             event.values["image"] = embedded.photograph(event.fields)

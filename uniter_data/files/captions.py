@@ -22,6 +22,10 @@ class Caption:
     fields: Mapping[str, Any] | None = None  # the whole record that it comes from
     photograph: Photograph | None = None  # where it comes with the caption
 
+    def record(self) -> tuple[str | None, dict[str, Any]]:
+        """Its own id, if it has one, and any fields that its record needs."""
+        return None, {}
+
 
 Captions = Iterator[Caption | Broken]
 CaptionEvents = Iterator[Caption | Aside]

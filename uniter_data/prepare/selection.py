@@ -29,7 +29,7 @@ class TextSummary:
     held_out: tuple[int, int] = (0, 0)  # of `captions` and `images`, those for validation
     tokens: int = 0
     unknown_tokens: int = 0
-    pairs: Examples = field(default_factory=Examples)  # each: where, key, caption
+    pairs: Examples = field(default_factory=Examples)  # each: a caption and its key
 
 
 @dataclass

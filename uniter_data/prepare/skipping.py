@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from uniter_data.files.lines import Broken
 from uniter_data.files.records import Aside, Notice
@@ -66,18 +67,18 @@ class Examples:
     """A few of all that are offered, from the first to the last, to show as they were read."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[str, ...]] = []
-        self._last: tuple[str, ...] = ()
+        self._kept: list[tuple[Any, ...]] = []
+        self._last: tuple[Any, ...] = ()
         self._offered, self._step = 0, 1
 
-    def offer(self, example: tuple[str, ...]) -> None:
+    def offer(self, example: tuple[Any, ...]) -> None:
         if self._offered % self._step == 0:
             self._kept.append(example)
             if len(self._kept) > _EXAMPLES:
                 self._kept, self._step = self._kept[::2], 2 * self._step
         self._offered, self._last = self._offered + 1, example
 
-    def __iter__(self) -> Iterator[tuple[str, ...]]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         yield from self._kept
         if self._kept and self._kept[-1] is not self._last:
             yield self._last

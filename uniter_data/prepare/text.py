@@ -1,6 +1,6 @@
 """`prepare-text`: from captions to a text database."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -54,8 +54,9 @@ def prepare_text(
     inputs: Inputs = (),
     held_out: HeldOut | None = None,
     keep_columns: Sequence[str] = (),
+    meta: Mapping[str, Any] | None = None,
 ) -> TextSummary:
-    """In each database, captions are numbered from 0 in the input's order."""
+    """In each database, captions without ids are numbered from 0 in the input's order."""
     if vocabulary.mask < 0:
         raise InputError(f"The tokenizer {vocabulary.name} has no mask token. Choose another.")
     folders = [output_dir, held_out.output_dir] if held_out else [output_dir]
@@ -63,7 +64,7 @@ def prepare_text(
     kept, summary, inputs = _KeptColumns(keep_columns), TextSummary(), [vocabulary.name, *inputs]
     with ExitStack() as stack:
         writers = [
-            stack.enter_context(TxtTokLmdbWriter(folder, vocabulary, overwrite, inputs))
+            stack.enter_context(TxtTokLmdbWriter(folder, vocabulary, overwrite, inputs, meta))
             for folder in folders
         ]
         selector, keys, val_keys = Selector(source, selection), set(), set()
@@ -77,9 +78,12 @@ def prepare_text(
                 skipper.skip(Broken(caption.where, "its caption has no tokens"))
                 continue
             writer = writers[key in val_keys]
-            writer.add(str(len(writer)), ids, key, raw=caption.text, **kept.of(caption))
+            id_, fields = caption.record()
+            writer.add(
+                id_ or str(len(writer)), ids, key, raw=caption.text, **kept.of(caption) | fields
+            )
             keys.add(key)
-            summary.pairs.offer((caption.where, key, caption.text))
+            summary.pairs.offer((caption, key))
             summary.tokens += len(ids)
             summary.unknown_tokens += 0 if vocabulary.unk is None else ids.count(vocabulary.unk)
         for folder, writer in zip(folders, writers):

@@ -57,7 +57,8 @@ class TxtTokLmdb:
     def _read_lengths(self) -> None:
         path = self.db_dir / "id2len.json"
         self.caption_ids = StringTable()
-        self.too_long = 0
+        self.too_long = self.shortened = 0
+        self._most_tokens: int | None = None
         kept_lens = [np.zeros(0, np.int32)]
         for chunk in partition_all(4096, stream_json_map(path)):
             lens = np.array([length for _, length in chunk])
@@ -68,6 +69,18 @@ class TxtTokLmdb:
             kept_lens.append(lens[keep].astype(np.int32))
             self.too_long += len(keep) - int(keep.sum())
         self.caption_lens = np.concatenate(kept_lens)
+
+    def keep(self, is_kept: np.ndarray) -> None:
+        """Leave out the other captions. is_kept: (captions,) bool."""
+        self.caption_ids = StringTable(compress(self.caption_ids, is_kept.tolist()))
+        self.caption_lens = self.caption_lens[is_kept]
+        for cached in ("id2len", "image_index"):
+            vars(self).pop(cached, None)
+
+    def cut_to(self, most_tokens: int) -> None:
+        """From now on, `tokens` and `caption_lens` end there. `shortened` counts the longer."""
+        self.shortened = int((self.caption_lens > most_tokens).sum())
+        self.caption_lens, self._most_tokens = self.caption_lens.clip(max=most_tokens), most_tokens
 
     def __len__(self) -> int:
         return len(self.caption_ids)
@@ -93,6 +106,8 @@ class TxtTokLmdb:
         """The ids of caption number `index`, which must have the length that was listed."""
         id_ = self.caption_ids[index]
         tokens = self[id_]["input_ids"]
+        if self.shortened:
+            tokens = tokens[: self._most_tokens]
         if len(tokens) != self.caption_lens.item(index):
             raise InputError(
                 f"{self.db_dir}: caption {id_!r} has {len(tokens)} tokens, but id2len.json says "

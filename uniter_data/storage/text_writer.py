@@ -1,6 +1,7 @@
 """The writer of text databases."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -34,8 +35,9 @@ class TxtTokLmdbWriter:
         vocabulary: Vocabulary,
         overwrite: bool = False,
         inputs: Inputs = (),
+        meta: Mapping[str, Any] | None = None,
     ) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._meta = vocabulary, meta or {}
         self._stage = StagedFolder(Path(db_dir), overwrite, kind=_TEXT_DATABASE, inputs=inputs)
         self._store = LmdbWriter(self._stage.path)
         self._id2len: dict[str, int] = {}
@@ -76,7 +78,7 @@ class TxtTokLmdbWriter:
         write_json(folder / "id2len.json", self._id2len, indent=None)
         write_json(folder / "txt2img.json", self._txt2img, indent=None)
         write_json(folder / "img2txts.json", img2txts, indent=None)
-        meta = {"format_version": FORMAT_VERSION, **self._vocabulary.to_meta()}
+        meta = {"format_version": FORMAT_VERSION, **self._vocabulary.to_meta(), **self._meta}
         write_json(folder / "meta.json", meta)
         self._vocabulary.save_tokenizer(folder / TOKENIZER_FOLDER)
         self._stage.publish()

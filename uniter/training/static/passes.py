@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from uniter.engines.exchange import GradientExchange
-from uniter.hardware.device import Compute
-from uniter.hardware.graphs import Graphs, Stages, Work
-from uniter.tasks.base import Task, is_objective
+from uniter.execution.device import Compute
+from uniter.execution.graphs import Graphs, Stages, Work
+from uniter.tasks.base import Task, divisor, is_objective
 from uniter.training.static.plans import StaticPlan, encoding_with, output_count
-from uniter.training.sums import divisor
 from uniter_data import Batch
 from uniter_data.batching.static import StaticBatch, token_count
 from uniter_model import UniterForPretraining

@@ -9,12 +9,12 @@ import torch
 from toolz import groupby
 from torch import Tensor
 
-from uniter.hardware.device import Compute
-from uniter.hardware.loader import Request, checked, load_batches
-from uniter.hardware.operators import OperatorLog
-from uniter.limits import ModelLimits
+from uniter.execution.device import Compute
+from uniter.execution.limits import ModelLimits
+from uniter.execution.loader import Request, checked, load_batches
+from uniter.execution.operators import OperatorLog
 from uniter.tasks.base import Task, is_objective
-from uniter.training.data import Pair
+from uniter.training.data import TaskDataset
 from uniter_data import Batch
 from uniter_data.batching.capacities import shape_for, survey
 from uniter_data.batching.static import StaticBatch, StaticShape, token_count
@@ -39,7 +39,7 @@ class StaticPlan:
 
 
 def plan_tasks(
-    model: UniterForPretraining, pairs: Sequence[Pair], budget: int
+    model: UniterForPretraining, pairs: Sequence[TaskDataset], budget: int
 ) -> dict[str, StaticPlan]:
     """By task name. `model` is still on the CPU, where a filler's bad index harms nothing."""
     plans = {}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from uniter.tasks.base import Source, sum_over_rows
-from uniter.tasks.mlm import WordTask
+from uniter.tasks.pretraining.mlm import WordTask
 from uniter.tasks.registry import register_task
 from uniter_data import (
     Batch,

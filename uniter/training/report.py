@@ -12,6 +12,7 @@ from uniter.training.metrics_log import read_metrics
 
 _SPLITS = {"train": ("training", "#2f6fd0", ""), "val": ("validation", "#d9730d", "o")}
 _MOST_POINTS = 1000
+_CHARTED = ("loss", "accuracy", "macro_f1", "rmse")
 Lines = Sequence[Mapping[str, Any]]
 
 
@@ -23,8 +24,8 @@ def write_training_report(run: Path) -> None:
     charts = [
         (f"{dataset}/{task}: {name}", _chart(of_pair, name))
         for (dataset, task), of_pair in groupby(["dataset", "task"], lines).items()
-        for name in ("loss", "accuracy")
-        if name in of_pair[0]
+        for name in _CHARTED
+        if any(name in line for line in of_pair)
     ]
     charts.append(("Learning rate", _chart(by_step, "learning_rate")))
     charts.append(("Throughput, in tokens/s", _chart(by_step, "tokens_per_s")))
@@ -53,7 +54,7 @@ def _chart(lines: Lines, name: str) -> str:
         )
     if name != "loss":
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1] if name != "accuracy" else 1.02)
-    if name in ("loss", "accuracy"):
+    if name in _CHARTED:
         axes.legend(frameon=False)
     axes.locator_params(axis="x", integer=True, nbins=6)
     axes.spines[["top", "right"]].set_visible(False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from uniter_data.batching.packing import Row
 from uniter_data.batching.padding import Item, pad_id_of, pad_tensors
 from uniter_data.datasets.base import Index, RowDataset
-from uniter_data.datasets.prefix import TokenLists, as_vocabulary, prefix_row, token_id
+from uniter_data.datasets.generation.prefix import TokenLists, as_vocabulary, prefix_row, token_id
 from uniter_data.errors import InputError
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.files.tables import Column, Table, TableRow

@@ -8,7 +8,7 @@ import torch
 from uniter_data.batching.packing import Batch, Row
 from uniter_data.batching.padding import Item, pad_id_of, pad_tensors
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, region_tensors
-from uniter_data.datasets.prefix import prefix_row, target_batch
+from uniter_data.datasets.generation.prefix import prefix_row, target_batch
 
 
 class CaptionDataset(DetectFeatTxtTokDataset):

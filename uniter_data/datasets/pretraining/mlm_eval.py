@@ -11,7 +11,12 @@ from torch import Tensor
 from uniter_data.batching.packing import Batch, Row
 from uniter_data.batching.padding import Item, pad_id_of, pad_inputs, pad_tensors
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, TxtTokDataset, item_inputs
-from uniter_data.datasets.masking import EVAL_COPIES, IGNORED, eval_gather_inds, eval_mask
+from uniter_data.datasets.pretraining.masking import (
+    EVAL_COPIES,
+    IGNORED,
+    eval_gather_inds,
+    eval_mask,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -53,13 +58,6 @@ class _CircularlyMaskedCaptions(TxtTokDataset):
 
 class MlmEvalDataset(_CircularlyMaskedCaptions, DetectFeatTxtTokDataset):
     """Items: input_ids (k, L), img_feat, img_pos_feat, attn_masks, txt_labels, gather_inds."""
-
-    def with_other_images(self, seed: int) -> "MlmEvalDataset":
-        """The same captions, each with a random image that is not its own."""
-        shuffled = MlmEvalDataset.__new__(type(self))
-        vars(shuffled).update({k: v for k, v in vars(self).items() if k not in ("ids", "lens")})
-        shuffled.image_of = self.other_images(np.arange(len(self.image_of)), seed)
-        return shuffled
 
 
 class BlindMlmEvalDataset(_CircularlyMaskedCaptions):

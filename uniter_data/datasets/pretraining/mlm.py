@@ -11,7 +11,7 @@ from uniter_data.batching.gather import concat_ranges, starts
 from uniter_data.batching.packing import Batch, Row
 from uniter_data.batching.padding import Item, pad_id_of, pad_inputs, pad_tensors
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, TxtTokDataset, item_inputs
-from uniter_data.datasets.masking import IGNORED, MLM_PROB, mask_tokens, random_word
+from uniter_data.datasets.pretraining.masking import IGNORED, MLM_PROB, mask_tokens, random_word
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_db import TxtTokLmdb
 

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from uniter.engines.base import Engine
-from uniter.hardware.device import Compute
+from uniter.execution.device import Compute
 from uniter.tasks import Task
 from uniter_data import Batch
 from uniter_data.batching.static import token_count
@@ -80,7 +80,7 @@ class Throughput:
         self._waited += waited
         for batch in batches:
             self._tokens += token_count(batch)
-            self._flops += training_flops(self._model, batch, "cls" in task.heads)
+            self._flops += training_flops(self._model, batch, task.predicts_words)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

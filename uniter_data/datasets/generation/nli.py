@@ -13,8 +13,8 @@ from torch import Tensor
 from uniter_data.batching.packing import Batch, Row
 from uniter_data.batching.padding import Item, pad_id_of
 from uniter_data.datasets.base import Index, RowDataset
-from uniter_data.datasets.prefix import as_vocabulary
-from uniter_data.datasets.text_pairs import TextPairs, filled, padded_with_mask
+from uniter_data.datasets.generation.prefix import as_vocabulary
+from uniter_data.datasets.generation.text_pairs import TextPairs, filled, padded_with_mask
 from uniter_data.errors import InputError
 from uniter_data.files.lines import TextFile
 from uniter_data.files.tables import Column, Table

@@ -14,8 +14,8 @@ from toolz import partition_all
 from uniter_data.batching.packing import Row
 from uniter_data.batching.padding import Item
 from uniter_data.datasets.base import Index, RowDataset, region_tensors
-from uniter_data.datasets.captioning import caption_collate
-from uniter_data.datasets.prefix import TokenLists, as_vocabulary, prefix_row, token_id
+from uniter_data.datasets.generation.captioning import caption_collate
+from uniter_data.datasets.generation.prefix import TokenLists, as_vocabulary, prefix_row, token_id
 from uniter_data.errors import InputError
 from uniter_data.files.lines import Broken
 from uniter_data.files.visual_genome import Phrase, read_phrases

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from uniter.engines.base import Engine
 from uniter.errors import EXPECTED_ERRORS, RunError, memory_failures
-from uniter.hardware.device import Compute, cores_per_rank
-from uniter.limits import ModelLimits
-from uniter.tasks.registry import LoadedPlugins
+from uniter.execution.device import Compute, cores_per_rank
+from uniter.execution.limits import ModelLimits
+from uniter.plugins import LoadedPlugins
 from uniter_data import Batch, RowDataset, pack_rows
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)

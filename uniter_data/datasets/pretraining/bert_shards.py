@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, default_collate
 
 from uniter_data.batching.packing import Row
 from uniter_data.datasets.base import Index, RowDataset
-from uniter_data.datasets.masking import IGNORED
+from uniter_data.datasets.pretraining.masking import IGNORED
 from uniter_data.errors import InputError
 
 _SENTENCE_LABEL = "next_sentence_label"

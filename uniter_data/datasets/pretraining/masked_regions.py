@@ -9,7 +9,7 @@ from torch import Tensor
 from uniter_data.batching.packing import Batch, Row
 from uniter_data.batching.padding import Item, pad_id_of, pad_inputs, pad_tensors
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, item_inputs
-from uniter_data.datasets.masking import choose_positions
+from uniter_data.datasets.pretraining.masking import choose_positions
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_db import TxtTokLmdb

@@ -1,0 +1,8 @@
+"""`uniter predict` as a script, for horovodrun and torchrun."""
+
+import sys
+
+from uniter.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["predict", *sys.argv[1:]]))

@@ -1,1 +1,0 @@
-"""Devices, precision, and feeding them with batches."""

@@ -1,0 +1,1 @@
+"""The tasks that are fine-tuned, and predict."""
