@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import write_json
 from uniter.cli.main import main
-from uniter.demo.scenes import BACKDROPS, COLOURS
+from uniter.demo.scenes import BACKDROPS
 from uniter_data import TxtTokLmdb
 
 
@@ -66,10 +66,6 @@ class Questions:
 def backdrop(words):
     (found,) = words & set(BACKDROPS)
     return found
-
-
-def colours(words):
-    return sorted(words & set(COLOURS))
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,10 @@
+import re
 import shutil
 
 import pytest
 import torch
 
-from tests.finetuning.conftest import colours
+from tests.finetuning.conftest import backdrop
 from tests.support import (
     ROOT,
     final_weights,
@@ -78,7 +79,7 @@ def test_class_weights_shift_the_answers(cli, refused, questions, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "label", "metric"),
     [
-        ("--multi_label", lambda words: "|".join(colours(words)), "macro_f1"),
+        ("--multi_label", lambda words: backdrop(words) + "|wet" * ("water" in words), "macro_f1"),
         ("--regression", lambda words: 1e6 + 1000 * ("red" in words), "rmse"),
     ],
 )
@@ -122,8 +123,9 @@ def test_a_killed_run_stops_early_where_an_unbroken_one_does(cli, questions, tra
     assert last == best + 120
     config = questions.config(killed, **keys)
     for step in (best + 25, best + 70):
-        with running("python", 1, config, script=FINETUNE):
+        with running("python", 1, config, script=FINETUNE) as process:
             wait_until(lambda: last_step(killed) >= step)  # noqa: B023
+        process.wait()
     assert last_step(killed) < last
     assert "Resuming" in cli("finetune", "--config", config)
     assert largest_difference(final_weights(whole), final_weights(killed)) == 0
@@ -157,7 +159,7 @@ def test_other_labels_get_a_new_head_but_do_not_resume(
     start = shutil.copytree(read_checkpoint(finetuned).path, tmp_path / "start")
     keys = {"checkpoint": str(start), "num_train_epochs": 1}
     config = questions.config(tmp_path / "run", "changing", None, **keys)
-    assert "so new: task_heads.classify" in cli("finetune", "--config", config)
+    assert re.search("so new: .*task_heads.classify", cli("finetune", "--config", config))
     shutil.rmtree(start)
     assert "Resuming" in cli("finetune", "--config", config, "--epochs", 2)
     questions.prepare("changing", [[*row[:3], "ba"[n % 2]] for n, row in enumerate(rows)])

@@ -4,6 +4,7 @@ Each folder v* was written by that release, through interface.py and write_store
 """
 
 import importlib
+import re
 from functools import reduce
 from pathlib import Path
 
@@ -121,5 +122,5 @@ def test_a_key_that_the_run_lacks_has_its_released_value(release):
     outcome = outcome_of(load_config("config.json"), world_size=1)
     RunFolder(release / "run").check_same_outcome(past, outcome | {"warmup_steps": 1})
     for key in outcome.keys() - past.outcome.keys():
-        with pytest.raises(InputError, match=f"{key} was {outcome[key]}, is now other"):
+        with pytest.raises(InputError, match=re.escape(f"{key} was {outcome[key]}, is now other")):
             RunFolder(release / "run").check_same_outcome(past, past.outcome | {key: "other"})
