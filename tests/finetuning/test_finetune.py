@@ -171,4 +171,4 @@ def test_uniters_spelling_of_the_keys(cli, questions, tmp_path):
     config["train_txt_dbs"] = [config.pop("train_txt_db")] * 2
     config["train_img_dbs"] = [config.pop("train_img_db")] * 2
     printed = cli("finetune", "--config", write_json(tmp_path / "run.json", config))
-    assert "train/classify: 600 examples" in printed
+    assert "data/classify: 600 examples" in printed

@@ -151,6 +151,7 @@ def test_shapes_of_json(preparing, tmp_path, content, flags, indent):
         (f"a.jpg,{KITE}\nimage,caption\nb.jpg,{GOATS}\n", "stands above the header in line 2"),
         ("image,split\na.jpg,train\nb.jpg,val\n", "no caption column"),
         (f'// by hand\n{{"1": "{KITE}"}}', "--skip_lines 1"),
+        (f"identifier,url,text\ndev-8,http://x.org/a,{KITE}\n", "--image_column identifier"),
         (b"\xd0\xcf\x11\xe0 an old workbook", ".xlsx or CSV"),
         ((CASES / "binary_a/captions.tsv.gz").read_bytes()[:-20], "cut short"),
         ((TABLES / "quote.csv").read_text(), "line 2: a quoted cell is over the limit of 100 line"),

@@ -36,6 +36,7 @@ class FinetuningConfig(TrainingConfig):
     num_train_steps: Count = key("updates in the run", 1)
     warmup_steps: Annotated[int, Field(ge=0)] | None = key("default: a tenth of the run", None)
     valid_steps: Count = key("updates between validations; default: an epoch", 1, neutral=True)
+    log_steps: Count = key("updates between log lines", 25, neutral=True)
     keep_checkpoints: int = key("newest checkpoints to keep beside the best", 1, neutral=True)
     grad_norm: float = key("clip gradients to this norm; -1: never", 2.0)
     max_txt_len: int = key("longer training texts are left out; -1: none", -1)

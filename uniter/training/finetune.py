@@ -22,6 +22,7 @@ from uniter.training.trainer import Trainer
 from uniter_data import InputError
 from uniter_data.batching.plan import plan_epoch
 
+_DATASET = "data"  # one name for both splits, so that the report draws them together
 _LENGTHS = {"num_train_epochs", "num_train_steps"}
 _WITHOUT_EFFECT = ("mask_dir",)
 
@@ -85,7 +86,11 @@ def _add_datasets(config: FinetuningConfig) -> None:
         each = images * len(config.train_txt_db) if len(images) == 1 else images
         config.train_datasets = [
             DatasetConfig(
-                name="train", db=config.train_txt_db, img=each, tasks=[config.task], options=options
+                name=_DATASET,
+                db=config.train_txt_db,
+                img=each,
+                tasks=[config.task],
+                options=options,
             )
         ]
     config.val_img_db = None if config.blind else config.val_img_db or next(iter(images), None)
@@ -95,7 +100,7 @@ def _add_datasets(config: FinetuningConfig) -> None:
         config.val_datasets = [
             *config.val_datasets,
             DatasetConfig(
-                name="val", db=[config.val_txt_db], img=img, tasks=[config.task], options=options
+                name=_DATASET, db=[config.val_txt_db], img=img, tasks=[config.task], options=options
             ),
         ]
     for path in filter(None, (config.test_txt_db, config.test_txt_db and config.test_img_db)):

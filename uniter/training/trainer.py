@@ -111,18 +111,24 @@ class Trainer:
         if logs or validates or saves or stop:
             self.meter.read_back()
         if logs:
-            figures = throughput.report() | self.stepper.optimizer.figures(self.step)
-            with self.engine.together():
-                reporter.trained(self.step, self.meter, figures)
-            self.meter.window = {}
-        with throughput.paused():
-            val_loss = score = None
-            if validates and self.data.val:
+            self._log(reporter, throughput)
+        val_loss = score = None
+        if validates and self.data.val:
+            with throughput.paused():
                 val_loss, score = self._validate(reporter)
-                saves |= self.best.record(self.step, score) and config.keeps_best
-            if saves or stop or self.has_stopped_early:
-                score = score if config.keeps_best else None
+            saves |= self.best.record(self.step, score) and config.keeps_best
+        if self.has_stopped_early and not logs:
+            self._log(reporter, throughput)
+        if saves or stop or self.has_stopped_early:
+            score = score if config.keeps_best else None
+            with throughput.paused():
                 self.engine.on_main(lambda: self.save(val_loss, reporter.sync, score))
+
+    def _log(self, reporter: Reporter, throughput: Throughput) -> None:
+        figures = throughput.report() | self.stepper.optimizer.figures(self.step)
+        with self.engine.together():
+            reporter.trained(self.step, self.meter, figures)
+        self.meter.window = {}
 
     def updates(self) -> Generator[LoadedUpdate, None, None]:
         """Each update to come, this rank's batches for it, and the seconds lost to loading."""

@@ -129,10 +129,19 @@ def _captions(description: str, table: Table, rows: Callable[[], Iterator]) -> C
                 yield row
             elif has_failed(row.fields):
                 yield Passed(row.where, FAILED)
+            elif len(roles) == 1 and _is_plain(
+                image := row.values["image"], text := row.values["caption"]
+            ):
+                yield caption(row.where, image, text, row.values.get("split"), row.fields)
             else:
                 yield from _row_captions(row, roles)
 
     return CaptionFile.of(description, events)
+
+
+def _is_plain(image: Any, text: Any) -> bool:
+    """Nearly every row is, and is then spared the slower general reading."""
+    return type(image) is type(text) is str and "#" not in image and text[:1].isalnum()
 
 
 def _row_captions(row: TableRow, roles: Sequence[str]) -> CaptionEvents:

@@ -80,12 +80,12 @@ def cell(fields: Mapping[str, Any], name: str) -> Any:
 
 def as_text(value: Any) -> str:
     """A cell's trimmed text; empty for anything that is not text or a finite number."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, str):
+        return value.strip() if value.isascii() or not NOT_TEXT.search(value) else ""
+    if value is None or isinstance(value, bool):
         return ""
-    if isinstance(value, float) and not math.isfinite(value):
-        return ""
-    text = str(value).strip()
-    return text if text.isascii() or not NOT_TEXT.search(text) else ""
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return str(value) if is_number else ""
 
 
 def as_name(value: Any) -> str:

@@ -11,7 +11,9 @@ from uniter_data.files.lines import Broken
 from uniter_data.files.records import TITLE, Aside, Notice, Passed
 from uniter_data.files.tables import Table, TableRow
 
-_ID = re.compile(r"(?!user|owner|author).*(ids?|key|index|idx|name)|no|nr|n|number|unnamed:0|")
+_ID = re.compile(
+    r"(?!user|owner|author).*(ids?|identifier|key|index|idx|name)|no|nr|n|number|unnamed:0|"
+)
 _MEASURE = re.compile(
     "width|height|size|score|year|date|time|count|len|bytes|hash|user|label|class"
 )
