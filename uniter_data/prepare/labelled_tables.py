@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -187,7 +188,8 @@ class LabelledTables:
             return []
         spellings = defaultdict(list)
         for label in labels:
-            spellings[re.sub(r"\.0+$", "", "".join(label.casefold().split()))].append(label)
+            bare = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+            spellings[re.sub(r"\.0+$", "", bare)].append(label)
         doubts = [
             f"The labels {alike[0]!r} and {alike[1]!r} are kept apart. If they are one, spell "
             "them alike."
