@@ -4,6 +4,17 @@ import sys
 
 from uniter_model.backbone import UniterModel
 from uniter_model.config import UniterConfig
+from uniter_model.downstream.models import (
+    UniterForImageTextRetrieval,
+    UniterForImageTextRetrievalHardNeg,
+    UniterForNlvr2Paired,
+    UniterForNlvr2PairedAttn,
+    UniterForNlvr2Triplet,
+    UniterForReferringExpressionComprehension,
+    UniterForVisualCommonsenseReasoning,
+    UniterForVisualEntailment,
+    UniterForVisualQuestionAnswering,
+)
 from uniter_model.errors import ModelError
 from uniter_model.kernels import dropout, linear, vocabulary_loss
 from uniter_model.pretraining import UniterForPretraining
@@ -13,7 +24,16 @@ __all__ = [
     "LoadReport",
     "ModelError",
     "UniterConfig",
+    "UniterForImageTextRetrieval",
+    "UniterForImageTextRetrievalHardNeg",
+    "UniterForNlvr2Paired",
+    "UniterForNlvr2PairedAttn",
+    "UniterForNlvr2Triplet",
     "UniterForPretraining",
+    "UniterForReferringExpressionComprehension",
+    "UniterForVisualCommonsenseReasoning",
+    "UniterForVisualEntailment",
+    "UniterForVisualQuestionAnswering",
     "UniterModel",
     "load_weights",
     "read_weights",

@@ -1,5 +1,8 @@
 """The single-stream encoder of text and regions."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,9 @@ from uniter_model.kernels.dropout import dropout
 from uniter_model.kernels.packed_attention import PackedRows
 from uniter_model.layout import Grid, Layout
 from uniter_model.padded import Batch, pack_inputs
+
+# For `grow_embeddings`: the row that each type starts from.
+NLVR2_TYPES, VCR_TYPES = (0, 1, 1), (0, 1, 0, 0)
 
 
 class Pooler(nn.Module):
@@ -31,6 +37,27 @@ class UniterModel(nn.Module):
         self.img_embeddings = RegionEmbeddings(config, img_dim)
         self.encoder = Encoder(config)
         self.pooler = Pooler(config)
+
+    def init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=self.config.initializer_range)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+    def grow_embeddings(self, vocab_size: int = 0, types: Sequence[int] = ()) -> None:
+        """To `vocab_size` words, drawn anew, and `len(types)` types, each a copy of the row named.
+
+        Rows that are there already stay, so a grown checkpoint may be grown again.
+        """
+        words, kinds = self.embeddings.word_embeddings, self.embeddings.token_type_embeddings
+        drawn = words.weight.new_empty(max(0, vocab_size - len(words.weight)), words.embedding_dim)
+        nn.init.normal_(drawn, std=self.config.initializer_range)
+        copied = kinds.weight.data[list(types[len(kinds.weight) :])]
+        for table, rows in ((words, drawn), (kinds, copied)):
+            table.weight.data = torch.cat([table.weight.data, rows])  # in place, which keeps ties
+            table.num_embeddings = len(table.weight)
+        sizes = {"vocab_size": words.num_embeddings, "type_vocab_size": kinds.num_embeddings}
+        self.config = replace(self.config, **sizes)  # type: ignore[arg-type]
 
     def encode(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         """The last layer of a packed batch: (N, H) at its `outputs`, or else (T, H)."""
@@ -55,13 +82,19 @@ class UniterModel(nn.Module):
         if "token_ids" in batch:
             text = batch["token_ids"], batch["token_positions"], batch.get("token_types")
             parts.append(self.embeddings(*text))
-        if "region_features" in batch:
-            regions = batch["region_features"], batch["region_boxes"], self._region_types(batch)
-            parts.append(self.img_embeddings(*regions, batch.get("region_mask")))
+        if "region_states" in batch:
+            parts.append(batch["region_states"])
+        elif "region_features" in batch:
+            parts.append(self.embed_regions(batch))
         hidden = parts[0]
         if len(parts) > 1:
             hidden = torch.cat(parts).index_select(0, batch["token_source"])
         return dropout(hidden, self.config.hidden_dropout_prob * self.training)
+
+    def embed_regions(self, batch: Batch) -> Tensor:
+        """(R, H). As `region_states`, they may stand for the features in further batches."""
+        regions = batch["region_features"], batch["region_boxes"], self._region_types(batch)
+        return self.img_embeddings(*regions, batch.get("region_mask"))
 
     def _region_types(self, batch: Batch) -> Tensor:
         """(H,) or (R, H)."""
@@ -84,6 +117,7 @@ class UniterModel(nn.Module):
         img_masks: Tensor | None = None,
         output_all_encoded_layers: bool = True,
         txt_type_ids: Tensor | None = None,
+        img_type_ids: Tensor | None = None,
     ) -> list[Tensor] | Tensor:
         """Hidden states (B, S, H) in gathered order, zero at padding. Shapes: see `pack_inputs`."""
         batch = pack_inputs(
@@ -95,6 +129,7 @@ class UniterModel(nn.Module):
             gather_index,
             img_masks,
             txt_type_ids,
+            img_type_ids,
         )
 
         def padded(flat: Tensor) -> Tensor:

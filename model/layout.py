@@ -10,6 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def run_starts(lens: Tensor) -> Tensor:
+    """(B,) → (B,): where each run begins when they are laid end to end."""
+    return lens.cumsum(0) - lens
+
+
+def padded_runs(flat: Tensor, firsts: Tensor, lens: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """flat: (T, ...). firsts, lens: (B,). Returns (B, width, ...), and which cells are real."""
+    cells = torch.arange(len(lens) * width, device=flat.device).view(len(lens), width)
+    is_real = cells[0] < lens[:, None]
+    # Padding that all named one token would serialise the backward scatter.
+    tokens = torch.where(is_real, firsts[:, None] + cells[0], cells % len(flat))
+    return flat.index_select(0, tokens.flatten()).unflatten(0, tokens.shape), is_real
+
+
 class Grid(NamedTuple):
     """T flat tokens in B rows of S cells."""
 
@@ -20,7 +34,7 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, lens: Tensor, width: int, total: int) -> Self:
         """lens: (B,) tokens in each row, which sum to `total`."""
-        starts = lens.cumsum(0) - lens
+        starts = run_starts(lens)
         columns = torch.arange(width, device=lens.device)
         shifts = torch.arange(len(lens), device=lens.device) * width - starts
         return cls(

@@ -90,9 +90,14 @@ def pooled_states(model: "UniterForPretraining", batch: Batch) -> Tensor:
     return model.uniter.pooler(model.uniter.encode(batch))
 
 
+def answer_losses(scores: Tensor, targets: Tensor) -> Tensor:
+    """Both, and the result: (N, answers). Each answer is judged on its own."""
+    return F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+
+
 def independent_labels_loss(scores: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
     """scores, targets: (N, labels). weights: the same, of positive targets. Returns (N,)."""
-    losses = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+    losses = answer_losses(scores, targets)
     return (losses if weights is None else losses * (1 + (weights - 1) * targets)).sum(1)
 
 

@@ -17,10 +17,12 @@ def pack_inputs(
     gather_index: Tensor | None = None,
     img_masks: Tensor | None = None,
     txt_type_ids: Tensor | None = None,
+    img_type_ids: Tensor | None = None,
 ) -> Batch:
     """input_ids, txt_type_ids: (B, L). position_ids: (1 or B, L). img_feat: (B, R, d).
 
-    img_pos_feat: (B, R, 7). img_masks: (B, R). attention_mask, gather_index: (B, S).
+    img_pos_feat: (B, R, 7). img_masks, img_type_ids: (B, R).
+    attention_mask, gather_index: (B, S).
     Either modality may be None.
     """
     keep = attention_mask.bool()
@@ -50,21 +52,21 @@ def pack_inputs(
         batch["max_num_bb"] = img_feat.size(1)
         if img_masks is not None:
             batch["region_mask"] = img_masks[regions].bool()
+        if img_type_ids is not None:
+            batch["region_types"] = img_type_ids[regions]
     return batch
+
+
+def pack_model_inputs(padded: Batch) -> Batch:
+    """What the encoder reads of a collator's batch."""
+    names = "input_ids position_ids img_feat img_pos_feat attn_masks gather_index img_masks"
+    return pack_inputs(*map(padded.get, [*names.split(), "txt_type_ids", "img_type_ids"]))  # type: ignore[arg-type]
 
 
 def pack_batch(padded: Batch) -> tuple[Batch, Tensor | None]:
     """A collator's batch, packed. For evaluation batches, also the order (N,) of their tokens."""
     attn_masks = padded["attn_masks"]
-    batch = pack_inputs(
-        padded["input_ids"],
-        padded.get("position_ids"),
-        padded.get("img_feat"),
-        padded.get("img_pos_feat"),
-        attn_masks,
-        padded.get("gather_index"),
-        padded.get("img_masks"),
-    )
+    batch = pack_model_inputs(padded)
     flat_index = attn_masks.bool().flatten().cumsum(0).view_as(attn_masks) - 1
     order = None
     if "txt_labels" in padded:

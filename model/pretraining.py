@@ -1,7 +1,6 @@
 """The encoder with its pretraining heads."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from uniter_model.backbone import UniterModel
 from uniter_model.config import UniterConfig
-from uniter_model.errors import ModelError
 from uniter_model.heads import ClassHead, FeatureHead, WordHead
 from uniter_model.objectives import OBJECTIVES
 from uniter_model.padded import Batch, pack_batch
@@ -18,8 +16,7 @@ from uniter_model.weights import (
     IMG_DIM,
     IMG_LABEL_DIM,
     LoadReport,
-    load_weights,
-    sized_for,
+    load_state,
     widths_of,
     with_uniter_names,
 )
@@ -45,28 +42,13 @@ class UniterForPretraining(nn.Module):
         return cast(WordHead, self.cls["predictions"])
 
     def init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=self.config.initializer_range)
-        if isinstance(module, nn.Linear) and module.bias is not None:
-            nn.init.zeros_(module.bias)
+        self.uniter.init_weights(module)
 
     def grow_embeddings(self, vocab_size: int = 0, types: Sequence[int] = ()) -> None:
-        """To `vocab_size` words, drawn anew, and `len(types)` types, each a copy of the row named.
-
-        Rows that are there already stay, so a grown checkpoint may be grown again.
-        """
-        words = self.uniter.embeddings.word_embeddings
-        kinds = self.uniter.embeddings.token_type_embeddings
-        drawn = words.weight.new_empty(max(0, vocab_size - len(words.weight)), words.embedding_dim)
-        nn.init.normal_(drawn, std=self.config.initializer_range)
-        for parameter, rows in (
-            (words.weight, drawn),
-            (self.word_head.bias, drawn.new_zeros(len(drawn))),
-            (kinds.weight, kinds.weight.data[list(types[len(kinds.weight) :])]),
-        ):
-            parameter.data = torch.cat([parameter.data, rows])  # in place, which keeps the ties
-        words.num_embeddings, kinds.num_embeddings = len(words.weight), len(kinds.weight)
-        self.config = self.uniter.config = sized_for(self.config, self.state_dict())
+        """As the encoder's, with the word head."""
+        self.uniter.grow_embeddings(vocab_size, types)
+        self.config, bias = self.uniter.config, self.word_head.bias
+        bias.data = torch.cat([bias.data, bias.new_zeros(self.config.vocab_size - len(bias))])
 
     @classmethod
     def from_pretrained(
@@ -82,13 +64,7 @@ class UniterForPretraining(nn.Module):
             config_file = UniterConfig.from_json_file(config_file)
         widths = widths_of(state)
         model = cls(config_file, img_dim or widths[0], img_label_dim or widths[1])
-        if state_dict:
-            try:
-                model.load_report = load_weights(model, state)
-            except ModelError as error:
-                raise ModelError(f"The state_dict does not fit: {error}") from None
-            if model.load_report.concerns:
-                warnings.warn(str(model.load_report), stacklevel=2)
+        model.load_report = load_state(model, state) if state_dict else None
         return model
 
     def forward(self, batch: Batch, task: str, compute_loss: bool = True) -> Any:

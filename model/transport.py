@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniter_model.kernels.transport import BETA, ITERATIONS, transport_plan
+from uniter_model.layout import padded_runs, run_starts
 from uniter_model.padded import Batch
 
 __all__ = ["BETA", "ITERATIONS", "alignment_distances", "transport_plan"]
@@ -13,22 +14,13 @@ __all__ = ["BETA", "ITERATIONS", "alignment_distances", "transport_plan"]
 def alignment_distances(hidden: Tensor, batch: Batch) -> Tensor:
     """hidden: (T, H), all of a packed batch's outputs. Returns float32 (B,)."""
     txt_lens, row_lens = batch["txt_lens"], batch["row_lens"]
-    starts = row_lens.cumsum(0) - row_lens
+    starts = run_starts(row_lens)
     with torch.autocast(hidden.device.type, enabled=False):
         unit = F.normalize(hidden.float(), dim=1, eps=1e-5)
-        text, is_word = _runs(unit, starts, txt_lens, batch["max_txt_len"])
-        regions, is_region = _runs(
+        text, is_word = padded_runs(unit, starts, txt_lens, batch["max_txt_len"])
+        regions, is_region = padded_runs(
             unit, starts + txt_lens, row_lens - txt_lens, batch["max_num_bb"]
         )
         cost = 1 - text @ regions.transpose(1, 2)
         plan = transport_plan(cost.detach(), is_word, is_region, batch.get("has_fillers", False))
         return (cost * plan).sum((1, 2))
-
-
-def _runs(flat: Tensor, firsts: Tensor, lens: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """flat: (T, H). firsts, lens: (B,). Returns (B, width, H), and which cells are real."""
-    cells = torch.arange(len(lens) * width, device=flat.device).view(len(lens), width)
-    is_real = cells[0] < lens[:, None]
-    # Padding that all named one token would serialise the backward scatter.
-    tokens = torch.where(is_real, firsts[:, None] + cells[0], cells % len(flat))
-    return flat.index_select(0, tokens.flatten()).unflatten(0, tokens.shape), is_real

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -143,6 +144,17 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
         sorted({part_of(name) for name in unused} - found_parts),
         concerns,
     )
+
+
+def load_state(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
+    """`load_weights` for a `from_pretrained`, whose caller is warned of any concern."""
+    try:
+        report = load_weights(model, state)
+    except ModelError as error:
+        raise ModelError(f"The state_dict does not fit: {error}") from None
+    if report.concerns:
+        warnings.warn(str(report), stacklevel=3)
+    return report
 
 
 def standalone_weights(model: nn.Module) -> State:

@@ -15,6 +15,49 @@ from uniter_data.datasets.base import (
     TxtTokDataset,
     get_ids_and_lens,
 )
+from uniter_data.datasets.downstream.nlvr2 import (
+    Nlvr2PairedDataset,
+    Nlvr2PairedEvalDataset,
+    Nlvr2TripletDataset,
+    Nlvr2TripletEvalDataset,
+    nlvr2_paired_collate,
+    nlvr2_paired_eval_collate,
+    nlvr2_triplet_collate,
+    nlvr2_triplet_eval_collate,
+)
+from uniter_data.datasets.downstream.referring import (
+    ReDataset,
+    ReEvalDataset,
+    re_collate,
+    re_eval_collate,
+)
+from uniter_data.datasets.downstream.retrieval import (
+    ItmEvalDataset,
+    ItmRankDataset,
+    ItmRankDatasetHardNegFromImage,
+    ItmRankDatasetHardNegFromText,
+    ItmValDataset,
+    itm_eval_collate,
+    itm_rank_collate,
+    itm_rank_hn_collate,
+    itm_val_collate,
+)
+from uniter_data.datasets.downstream.vcr import (
+    VcrDataset,
+    VcrEvalDataset,
+    vcr_collate,
+    vcr_eval_collate,
+)
+from uniter_data.datasets.downstream.vqa import (
+    VeDataset,
+    VeEvalDataset,
+    VqaDataset,
+    VqaEvalDataset,
+    ve_collate,
+    ve_eval_collate,
+    vqa_collate,
+    vqa_eval_collate,
+)
 from uniter_data.datasets.generation.captioning import CaptionDataset, caption_collate
 from uniter_data.datasets.generation.nli import (
     NliBlocks,
@@ -54,6 +97,7 @@ from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb, ImageLmdbGroup, Regions
 from uniter_data.storage.image_layout import RegionRule
 from uniter_data.storage.image_writer import DetectFeatLmdbWriter
+from uniter_data.storage.task_dbs import ReTxtTokLmdb, VcrTxtTokLmdb
 from uniter_data.storage.text_db import TxtTokLmdb
 from uniter_data.storage.text_writer import TxtTokLmdbWriter
 from uniter_data.vocabulary import Vocabulary
@@ -73,12 +117,24 @@ __all__ = [
     "ImageLmdbGroup",
     "InputError",
     "ItmDataset",
+    "ItmEvalDataset",
+    "ItmRankDataset",
+    "ItmRankDatasetHardNegFromImage",
+    "ItmRankDatasetHardNegFromText",
+    "ItmValDataset",
     "MlmDataset",
     "MlmEvalDataset",
     "MrcDataset",
     "MrfrDataset",
     "NliBlocks",
     "NliDataset",
+    "Nlvr2PairedDataset",
+    "Nlvr2PairedEvalDataset",
+    "Nlvr2TripletDataset",
+    "Nlvr2TripletEvalDataset",
+    "ReDataset",
+    "ReEvalDataset",
+    "ReTxtTokLmdb",
     "RegionCaptionDataset",
     "RegionRule",
     "Regions",
@@ -89,7 +145,14 @@ __all__ = [
     "TxtTokDataset",
     "TxtTokLmdb",
     "TxtTokLmdbWriter",
+    "VcrDataset",
+    "VcrEvalDataset",
+    "VcrTxtTokLmdb",
+    "VeDataset",
+    "VeEvalDataset",
     "Vocabulary",
+    "VqaDataset",
+    "VqaEvalDataset",
     "caption_collate",
     "eval_gather_inds",
     "eval_mask",
@@ -98,7 +161,11 @@ __all__ = [
     "get_gather_index",
     "get_ids_and_lens",
     "itm_collate",
+    "itm_eval_collate",
     "itm_ot_collate",
+    "itm_rank_collate",
+    "itm_rank_hn_collate",
+    "itm_val_collate",
     "mlm_blind_collate",
     "mlm_blind_eval_collate",
     "mlm_collate",
@@ -108,14 +175,26 @@ __all__ = [
     "nli_collate",
     "nli_label",
     "nli_prompt",
+    "nlvr2_paired_collate",
+    "nlvr2_paired_eval_collate",
+    "nlvr2_triplet_collate",
+    "nlvr2_triplet_eval_collate",
     "pack_rows",
     "pad_collate",
     "pad_tensors",
     "prefix_row",
     "random_word",
+    "re_collate",
+    "re_eval_collate",
     "region_caption_collate",
     "seq2seq_collate",
     "stack_pad_tensors",
+    "vcr_collate",
+    "vcr_eval_collate",
+    "ve_collate",
+    "ve_eval_collate",
+    "vqa_collate",
+    "vqa_eval_collate",
 ]
 
 # These are also importable under their released names, as in `uniter_data.datasets.mlm`.

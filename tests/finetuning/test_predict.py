@@ -128,5 +128,6 @@ def test_the_example_plugin_trains_reloads_and_predicts(cli, questions, corpus, 
     stored = read_checkpoint(run).weights["task_heads.word_order.weight"]
     assert torch.equal(model.network.task_heads["word_order"].weight.cpu(), stored)
     text = TxtTokLmdb(val_db)["0"]["raw"]
-    right, reversed_ = model.predict([text, " ".join(text.split()[::-1])], "val_0000")
-    assert right.shuffled < 0.5 < reversed_.shuffled
+    orders = (np.random.default_rng(seed).permutation(text.split()) for seed in range(9))
+    right, *shuffled = model.predict([text, *map(" ".join, orders)], "val_0000")
+    assert right.shuffled < 0.5 < np.median([each.shuffled for each in shuffled])

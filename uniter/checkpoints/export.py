@@ -1,34 +1,87 @@
 """Writing a model as UNITER's own code expects it."""
 
-from dataclasses import replace
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from uniter.checkpoints.builder import TASK_HEADS, heads_in
 from uniter.checkpoints.folder import CONFIG
+from uniter.checkpoints.head_names import as_stored
 from uniter.checkpoints.locate import EXPORTED_WEIGHTS
 from uniter.checkpoints.restore import RestoredModel
+from uniter.tasks import DownstreamTask, Task
+from uniter_data import RegionRule
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind
 from uniter_data.storage.staging import staged_folder
-from uniter_model.weights import standalone_weights
+from uniter_data.storage.task_dbs import PERSON_TOKENS
+from uniter_model import UniterConfig
+from uniter_model.backbone import NLVR2_TYPES, VCR_TYPES
+from uniter_model.weights import State, standalone_weights
 
+_OURS = {"answers", "blind"}  # settings that are no keys of UNITER's
 _EXPORT = FolderKind(
     "an exported model",
-    rf"model\.(pt|json)|config\.json|{TOKENIZER_FILES}",
+    rf"model\.(pt|json)|config\.json|{TOKENIZER_FILES}|log/((hps|model)\.json)?"
+    r"|ckpt/(model_step_0\.pt|ans2label\.json)?",
     stamped=CONFIG,
     required=EXPORTED_WEIGHTS,
 )
 
 
-def export(restored: RestoredModel, output_dir: Path, overwrite: bool = False) -> None:
+def export(restored: RestoredModel, output_dir: Path, overwrite: bool = False) -> list[str]:
+    """Returns the tasks whose heads UNITER does not have, and which are left out."""
+    stored = as_stored(standalone_weights(restored.model))
+    left_out = sorted({*heads_in(stored), *restored.unbuilt})
+    kept = [t for name, t in restored.tasks.items() if t.head_parts and name not in left_out]
     weights = {
         name: tensor.to(restored.stored_dtype)
-        for name, tensor in standalone_weights(restored.model).items()
-        if not name.startswith("task_heads.")
+        for name, tensor in stored.items()
+        if not name.startswith(f"{TASK_HEADS}.")
     }
+    files = {"model.json": _before_growth(restored).to_dict()}
+    if kept:
+        weights = _without_pretraining_heads(weights, kept)
+        files |= _run_files(restored, kept, weights) | {"log/model.json": files["model.json"]}
     with staged_folder(output_dir, overwrite, _EXPORT, [restored.path]) as stage:
         # torch before 1.6 cannot read the zip format.
         torch.save(weights, stage / EXPORTED_WEIGHTS, _use_new_zipfile_serialization=False)
-        write_json(stage / "model.json", restored.model.config.to_dict())
-        replace(restored.description, tasks={}).write(stage, restored.model)
+        if kept:
+            (stage / "log").mkdir()
+            (stage / "ckpt").mkdir()
+            shutil.copyfile(stage / EXPORTED_WEIGHTS, stage / "ckpt" / "model_step_0.pt")
+        for name, content in files.items():
+            write_json(stage / name, content)
+        tasks = {task.name: dict(task.head_settings) for task in kept}
+        replace(restored.description, tasks=tasks).write(stage, restored.model)
+    return left_out
+
+
+def _before_growth(restored: RestoredModel) -> UniterConfig:
+    """UNITER's code grows the embeddings itself, before it loads NLVR2's or VCR's weights."""
+    config = restored.model.config
+    if config.type_vocab_size == len(VCR_TYPES) and config.vocab_size > PERSON_TOKENS:
+        return replace(config, vocab_size=config.vocab_size - PERSON_TOKENS, type_vocab_size=2)
+    is_nlvr2 = config.type_vocab_size == len(NLVR2_TYPES)
+    return replace(config, type_vocab_size=2) if is_nlvr2 else config
+
+
+def _without_pretraining_heads(weights: State, tasks: Sequence[Task]) -> State:
+    parts = {"uniter", *(part for task in tasks for part in task.head_parts)}
+    parts |= {getattr(task, "zero_shot_from", None) or "" for task in tasks}
+    return {name: w for name, w in weights.items() if name.partition(".")[0] in parts}
+
+
+def _run_files(restored: RestoredModel, tasks: Sequence[Task], weights: State) -> dict[str, Any]:
+    """What its inference scripts read from a run folder."""
+    rule = restored.description.region_rule or RegionRule()
+    config = asdict(rule) | {"compressed_db": False, "max_txt_len": -1, "fp16": True}
+    files: dict[str, Any] = {"log/hps.json": config}
+    for task in tasks:
+        config |= {k: v for k, v in task.head_settings.items() if k in task.options.keys() - _OURS}
+        files |= task.for_uniter(weights) if isinstance(task, DownstreamTask) else {}
+    return files

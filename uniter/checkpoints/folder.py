@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from uniter.checkpoints.checksums import CHECKSUMS, altered_file, write_checksums
+from uniter.checkpoints.head_names import as_stored
 from uniter.errors import RunError
 from uniter.terminal import warn
 from uniter_data import InputError, RegionRule, Vocabulary
@@ -88,7 +89,9 @@ def write_checkpoint(
     """`weights` are a copy of the model's, for a model that trains on meanwhile."""
     try:
         with staged_folder(folder, overwrite=True) as stage:
-            save_file(dict(weights or standalone_weights(model)), stage / WEIGHTS, {"format": "pt"})
+            save_file(
+                as_stored(weights or standalone_weights(model)), stage / WEIGHTS, {"format": "pt"}
+            )
             save_file(dict(optimizer), stage / OPTIMIZER)
             description.write(stage, model)
             sizes = {name: (stage / name).stat().st_size for name in (WEIGHTS, OPTIMIZER, CONFIG)}

@@ -15,6 +15,7 @@ from uniter.checkpoints.folder import (
     damage,
     ranked,
 )
+from uniter.checkpoints.head_names import as_built
 from uniter.terminal import warn
 from uniter_data import InputError, Vocabulary
 from uniter_data.hub import fetch_files
@@ -49,7 +50,7 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         if path.name == WEIGHTS:
             _check_weights(path.parent)
         description = _describe(path.parent, str(name)) if is_ours else Description()
-        return Checkpoint(path, read_weights(path), description)
+        return _read(path, path, description)
     if (path / CHECKPOINTS).is_dir():
         path = _best_or_newest(path)
     else:
@@ -60,7 +61,12 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
             f"{path} holds no checkpoint. Name a run folder, a folder with {WEIGHTS} and {CONFIG}, "
             "or a .pt file."
         )
-    return Checkpoint(path, read_weights(file), _describe(path, str(name)))
+    return _read(path, file, _describe(path, str(name)))
+
+
+def _read(path: Path, file: Path, description: Description) -> Checkpoint:
+    weights, description.tasks = as_built(read_weights(file), description.tasks, file)
+    return Checkpoint(path, weights, description)
 
 
 def _describe(folder: Path, name: str) -> Description:

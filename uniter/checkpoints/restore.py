@@ -1,10 +1,11 @@
 """From a checkpoint to a model that is ready to use."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,13 +16,14 @@ from uniter.config.files import SIZES, read_model_config
 from uniter.config.schema import TrainingConfig
 from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask, Task
-from uniter.tasks.registry import is_registered, make_task
+from uniter.tasks.registry import is_registered, make_task, task_class
 from uniter_data import InputError, Vocabulary
 from uniter_model import LoadReport, ModelError, UniterConfig, UniterForPretraining, load_weights
 from uniter_model.weights import WORD_EMBEDDINGS, State
 from uniter_model.weights import widths_of as widths_of
 
 REGION_LAYERS = "uniter.img_embeddings"
+_DEFAULTS = TrainingConfig(output_dir="", model_config="", train_datasets=[])
 
 
 @dataclass
@@ -41,7 +43,32 @@ class RestoredModel:
         if part in self.description.untrained:
             raise InputError(f"{self.path} has no trained {part}. {fix}")
 
-    def predicting_task(self, name: str | None = None) -> DownstreamTask:
+    def predicting_task(
+        self, name: str | None = None, options: Mapping[str, Any] | None = None
+    ) -> DownstreamTask:
+        """`options` are settings that the checkpoint may lack, such as VQA's answers."""
+        task = self._predicting_task(name)
+        for option in (options or {}).keys() - set(task.predicting_options):
+            raise InputError(f"The task {task.name} takes no --{option}. Leave it out.")
+        if options:
+            task.use_options(options)
+        return task
+
+    def _zero_shot_task(self, name: str) -> DownstreamTask | None:
+        """One that a pretraining head can stand in for."""
+        task = make_task(name, _DEFAULTS) if is_registered(name) else None
+        if not isinstance(task, DownstreamTask) or task.zero_shot_from is None:
+            return None
+        self.require(task.zero_shot_from, f"Fine-tune it with --task {name} first.")
+        with torch.random.fork_rng(devices=[]):
+            head = task.build_head(self.model.config)
+        assert head is not None
+        self.model.task_heads[name] = head.to(self.model.itm_output.weight.device).eval()
+        task.start_head(self.model)
+        self.tasks[name] = task
+        return task
+
+    def _predicting_task(self, name: str | None) -> DownstreamTask:
         found = {n: task for n, task in self.tasks.items() if isinstance(task, DownstreamTask)}
         if name is None and len(found) == 1:
             (name,) = found
@@ -49,8 +76,14 @@ class RestoredModel:
             return found[name]
         if name in self.unbuilt or (self.unbuilt and name is None and not found):
             raise InputError(self.unbuilt[name or min(self.unbuilt)])
+        if found and name:
+            raise InputError(
+                f"{self.path} predicts {', '.join(found)}, not {name}. Check --task and the path."
+            )
         if found:
             raise InputError(f"{self.path} predicts {', '.join(found)}. Choose one with --task.")
+        if name and (task := self._zero_shot_task(name)):
+            return task
         trained = ", ".join(self.tasks) or "none that it names"
         raise InputError(
             f"{self.path} has no task that predicts (its tasks: {trained}). Run `uniter finetune` "
@@ -88,7 +121,6 @@ def restore_model(
 
 def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task], dict[str, str]]:
     """Those that can be built, and why the others cannot. The rest of the model needs neither."""
-    defaults = TrainingConfig(output_dir="", model_config="", train_datasets=[])
     tasks, unbuilt = {}, {}
     # A release before `tasks` was recorded shows them only by their heads.
     for name in dict.fromkeys([*found.description.tasks, *heads_in(found.weights)]):
@@ -100,14 +132,16 @@ def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task],
             )
             continue
         try:
-            task = make_task(name, defaults)
+            task = make_task(name, _DEFAULTS)
             task.head_settings = found.description.tasks.get(name, {})
             _check_head(task, config, found.weights)
             tasks[name] = task
         except Exception as error:  # a plugin may have changed in any way since
+            is_built_in = task_class(name).__module__.startswith("uniter.")
+            fix = "Check --model_config" if is_built_in else "Pass the plugin as it was in training"
             unbuilt[name] = (
                 f"The head of {name!r} in {found.path} does not fit that task as it is now "
-                f"({error}). Pass the plugin as it was in training."
+                f"({error}). {fix}."
             )
     return tasks, unbuilt
 

@@ -8,6 +8,7 @@ from uniter.cli.arguments import Parser, region_options
 
 def add_arguments(parser: Parser) -> None:
     parser.flag("config", "check all of a training config's data")
+    parser.flag("task", "of a fine-tuning config that names none", type=str.lower)
     parser.flag("txt_db", "a text database", type=Path)
     parser.flag("img_db", "an image database", type=Path)
     parser.flag("val_txt_db", "a second text database, to look for shared images", type=Path)
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     from uniter.inspection.check import check_config, check_databases
     from uniter.inspection.show import show_record
     from uniter.reports.pairs import PairsReport
-    from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
+    from uniter_data import DetectFeatLmdb, InputError
+    from uniter_data.storage.task_dbs import open_any_text
 
     if bool(args.config) == bool(args.txt_db or args.img_db) or (args.config and args.show):
         raise InputError("Pass either --config, or one or both of --txt_db and --img_db.")
@@ -29,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Pass either --report or --show.")
     report = args.report and PairsReport(args.report, args.image_dir)
     if args.config:
-        return check_config(args.config, report)
-    txt_db, val_db = (path and TxtTokLmdb(path, -1) for path in (args.txt_db, args.val_txt_db))
+        return check_config(args.config, report, args.task)
+    txt_db, val_db = (path and open_any_text(path) for path in (args.txt_db, args.val_txt_db))
     img_db = args.img_db and DetectFeatLmdb(args.img_db, **region_options(args))
     if args.show is not None:
         return show_record(args.show, txt_db, img_db)

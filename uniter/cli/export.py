@@ -20,13 +20,15 @@ def run(args: argparse.Namespace) -> None:
 
     check_holds_no_input(args.output_dir, [args.model_config])
     restored = restore_model(args.checkpoint, args.model_config)
-    export(restored, args.output_dir, args.overwrite)
+    left_out = export(restored, args.output_dir, args.overwrite)
     model = restored.model
     say(
         f"Wrote model.pt and model.json in {args.output_dir}, "
         f"for img_dim={model.img_dim} and img_label_dim={model.img_label_dim}."
     )
-    if model.task_heads:
-        say(f"UNITER has no such heads, so these are left out: {', '.join(model.task_heads)}.")
-    if untrained := restored.description.untrained:
+    if left_out:
+        say(f"UNITER has no such heads, so these are left out: {', '.join(left_out)}.")
+    if len(left_out) < len(model.task_heads):
+        say("It is also a run folder for UNITER's inference scripts, with the checkpoint 0.")
+    elif untrained := restored.description.untrained:
         say(f"These parts were never trained: {', '.join(untrained)}.")

@@ -6,11 +6,12 @@ from uniter.cli.arguments import Parser
 from uniter.cli.collector import collector_paused
 from uniter.cli.training import add_key_flags, train
 from uniter.config.finetuning import PLURALS, FinetuningConfig
+from uniter.config.task_keys import TaskKeys
 
 
 def add_arguments(parser: Parser) -> None:
     aliases = {name: plural for plural, name in PLURALS.items()} | {"num_train_epochs": "epochs"}
-    add_key_flags(parser, FinetuningConfig, aliases, computed=("num_train_steps", "valid_steps"))
+    add_key_flags(parser, FinetuningConfig, aliases, ("num_train_steps", "valid_steps"), TaskKeys)
 
 
 def run(args: argparse.Namespace) -> None:

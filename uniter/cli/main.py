@@ -14,7 +14,7 @@ COMMANDS = {
     "demo": "make a small corpus, train on it and evaluate, offline",
     "prepare-text": "make a text database from a caption file",
     "prepare-images": "make an image database from photographs or feature files",
-    "prepare-task": "make a text database from a table with labels",
+    "prepare-task": "make a text database from labels, or from a downstream task's files",
     "check": "validate and summarise data",
     "pretrain": "train, or continue a run",
     "finetune": "train a head and the encoder on labels, or continue such a run",

@@ -18,8 +18,10 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("extractor", "a Hugging Face name or folder", default="facebook/dinov2-small")
     parser.flag("grid", "N, for N×N cells (default: 4)", type=positive)
     parser.flag("image_size", "in pixels (default: 224, or 800 for DETR)", type=positive)
-    parser.flag("boxes", "Visual Genome regions, to take features for as well", type=Path)
+    parser.flag("boxes", "COCO's instances, VCR's questions, or Visual Genome's regions", type=Path)
     parser.flag("image_data", "the image sizes that go with --boxes", type=Path)
+    parser.flag("box_order", "a file of iid_to_ann_ids, for COCO's boxes", type=Path)
+    parser.flag("metadata_dir", "VCR's box files, if not beside the photographs", type=Path)
     parser.flag("batch_size", "photographs at a time", type=positive, default=32)
     parser.flag("shard", "I/N: do only part I of N; merge the N results afterwards", type=_shard)
     types = ["float16", "float32", "float64"]
@@ -45,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         extractor=ExtractorSettings(args.extractor, args.grid or 0, args.image_size or 0),
         boxes=args.boxes,
         image_data=args.image_data,
+        box_order=args.box_order,
+        metadata_dir=args.metadata_dir,
         batch_size=args.batch_size,
         shard=args.shard,
         compress=options.pop("compress", False),

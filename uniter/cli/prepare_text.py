@@ -8,6 +8,7 @@ from uniter.cli.arguments import Parser, natural
 from uniter.cli.collector import collector_paused
 
 if TYPE_CHECKING:
+    from uniter_data import Vocabulary
     from uniter_data.files.captions import CaptionFile
     from uniter_data.prepare.skipping import Skipper
     from uniter_data.prepare.text import HeldOut, TextSummary
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     options = CaptionOptions(
         **{name: getattr(args, name) for name in names.split()},
         caption_columns=args.caption_column or (),
-        keep_columns=_kept_columns(args),
+        keep_columns=kept_columns(args),
     )
     inputs = [args.file, *args.more]
     write_database(args, inputs, open_caption_inputs(inputs, options), "captions")
@@ -68,6 +69,7 @@ def write_database(
     source: "CaptionFile",
     noun: str,
     meta: dict[str, Any] | None = None,
+    vocabulary: "Vocabulary | None" = None,
 ) -> None:
     from uniter.terminal import ProgressBar, say, say_examples, warn
     from uniter_data import Vocabulary
@@ -76,16 +78,17 @@ def write_database(
     from uniter_data.prepare.skipping import Skipper
     from uniter_data.prepare.text import Selection, prepare_text
     from uniter_data.storage.image_db import open_any_layout
+    from uniter_data.storage.joined_images import image_folders
 
     held_out = _held_out(args)
     say(f"Reading {inputs[0]} as {source.description}.")
     selection = Selection(
         args.split or (),
         TextFile(args.images) if args.images else None,
-        open_any_layout(args.img_db) if args.img_db else None,
+        open_any_layout(image_folders(args.img_db)[0]) if args.img_db else None,
         args.match_by_name,
     )
-    vocabulary, skipper = Vocabulary.load(args.tokenizer), Skipper(warn, args.strict)
+    vocabulary, skipper = vocabulary or Vocabulary.load(args.tokenizer), Skipper(warn, args.strict)
     with ProgressBar("tokenizing", None) as bar:
         summary = prepare_text(
             source,
@@ -97,7 +100,7 @@ def write_database(
             bar.advance,
             [*inputs, args.images],
             held_out,
-            _kept_columns(args),
+            kept_columns(args),
             meta,
         )
     doubts = unknown_tokens(inputs[0], summary.unknown_tokens, summary.tokens, vocabulary.name)
@@ -110,12 +113,12 @@ def write_database(
         captions, images = summary.held_out
         say(f"Wrote {captions:,} {noun} of {images:,} images to {held_out.output_dir}.")
     say_examples(
-        (row.where, key, "".join(f"[{value}] " for value in row.record()[1].values()) + row.text)
+        (row.where, key, (f"[{label}] " if (label := row.shown_label()) else "") + row.text)
         for row, key in summary.pairs
     )
 
 
-def _kept_columns(args: argparse.Namespace) -> list[str]:
+def kept_columns(args: argparse.Namespace) -> list[str]:
     names = (name.strip() for names in args.keep_columns or () for name in names.split(","))
     return list(filter(None, names))
 

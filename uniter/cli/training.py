@@ -19,10 +19,11 @@ def add_key_flags(
     schema: type,
     aliases: Mapping[str, str] | None = None,
     computed: Collection[str] = (),
+    more: type | None = None,
 ) -> None:
     """The defaults of the `computed` keys are not those in the `schema`."""
     parser.flag("config", "a JSON file, or the name of a shipped recipe")
-    for key in fields(schema):
+    for key in (*fields(schema), *(fields(more) if more else ())):
         options: dict[str, Any] = {"type": _text if key.type in _TEXT else _value}
         if key.type is bool:
             options |= {"nargs": "?", "const": True}

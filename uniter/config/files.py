@@ -16,6 +16,7 @@ from uniter_data.storage.json_files import read_json_map
 from uniter_model import UniterConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
+Keys = TypeVar("Keys")
 SIZES = ("tiny", "small", "base", "large")
 # UNITER adds these to the hps.json that it saves; they describe a launch, not a recipe.
 _LAUNCH_KEYS = ("config", "rank", "n_gpu")
@@ -58,7 +59,7 @@ def parse_config(values: Mapping[str, Any], where: str = "The config") -> Traini
     return completed(validated(values, TrainingConfig, where), where)
 
 
-def validated(values: Mapping[str, Any], schema: type[Config], where: str) -> Config:
+def validated(values: Mapping[str, Any], schema: type[Keys], where: str) -> Keys:
     """With every key known, and of its type."""
     values = {name: value for name, value in values.items() if name not in _LAUNCH_KEYS}
     _check_keys(values, schema, where)

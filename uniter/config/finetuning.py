@@ -17,7 +17,9 @@ class FinetuningConfig(TrainingConfig):
     warmup_share: ClassVar[float] = 0.1
     keeps_best: ClassVar[bool] = True
 
-    task: Annotated[str, AnyCase] = key("classify, or a plugin's task")
+    task: Annotated[str, AnyCase] = key(
+        "classify, vqa, ve, nlvr2, retrieval, referring, vcr, or a plugin's"
+    )
     model_config: str = key("tiny, small, base, large, or a file; default: the checkpoint's", "")
     train_datasets: Datasets = key("as for pretrain, in place of the keys below", factory=list)
     train_txt_db: Strings = key("text databases to train on", factory=list, neutral=True)

@@ -11,6 +11,7 @@ from uniter.execution.limits import ModelLimits, check_not_empty
 from uniter.terminal import warn
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
 from uniter_data.doubts import extractor_doubts
+from uniter_data.storage.image_db import open_images
 
 
 @dataclass(kw_only=True)
@@ -45,7 +46,7 @@ def open_images_for(
     """Without `options`, in the layout that the model was trained on, if the folder has it."""
     rule = restored.description.region_rule
     try:
-        img_db = DetectFeatLmdb(path, **(options or (asdict(rule) if rule else {})))
+        img_db = open_images(path, **(options or (asdict(rule) if rule else {})))
     except InputError:
         if options or rule is None:
             raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,14 @@ from uniter.execution.limits import ModelLimits
 from uniter.execution.loop import Loop, Reading
 from uniter.tasks import DownstreamTask, Source
 from uniter_data import (
-    DetectFeatTxtTokDataset,
     ImageLmdbGroup,
     InputError,
     RowDataset,
 )
-from uniter_data.datasets.downstream.labelled import WithoutRegions
+from uniter_data.storage.joined_images import image_folders
 
 CHUNK_EXAMPLES = 4096
+_CHUNK_TOKENS = 4_000_000  # which keeps the progress bar moving where examples are large
 
 
 @dataclass(kw_only=True)
@@ -36,6 +36,7 @@ class PredictionJob(EvaluationJob):
     plugins: Sequence[str | Path] = ()
     writes_csv: bool = False
     image_dir: Path | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the task's `predicting_options`
 
 
 def predict(job: PredictionJob, engine: Engine | None = None) -> dict[str, Any] | None:
@@ -45,21 +46,26 @@ def predict(job: PredictionJob, engine: Engine | None = None) -> dict[str, Any] 
         with engine.together():
             compute = choose_compute(engine, job.precision)
             restored = restore_model(job.checkpoint, job.model_config, job.plugins)
-            task = restored.predicting_task(job.task)
+            task = restored.predicting_task(job.task, job.options)
+            task.config = replace(task.config, val_batch_size=job.batch_size)
+            if job.writes_csv and task.submission and not task.submission.endswith(".csv"):
+                raise InputError(f"{task.name} writes {task.submission}. Leave out --format.")
             dataset, notes = _open_dataset(job, restored, task)
-            conditions = _conditions(task, dataset)
+            conditions = task.conditions(dataset)
             model = restored.model.to(compute.device)
         with engine.together():
             if engine.is_main:
                 prepare_output_dir(job.output_dir)
                 files = stack.enter_context(PredictionFiles(job, task, dataset, notes))
         loop = Loop.of(engine, compute, job.batch_size, job.n_workers)
+        size = min(CHUNK_EXAMPLES, _CHUNK_TOKENS // int(dataset.sizes(0).mean()))
+        size = max(size, engine.world_size)
         for number, (name, examples) in enumerate(conditions.items()):
             if number and not engine.on_main(lambda: files.has_labels):
                 break
             reading = Reading(examples, model, task.read_outputs)
             title = name if number else "predicting"
-            with closing(loop.chunks([reading], CHUNK_EXAMPLES, title=title)) as chunks:
+            with closing(loop.chunks([reading], size, title=title)) as chunks:
                 for (results,) in chunks:
                     engine.on_main(lambda: files.add(name, results))  # noqa: B023
         return engine.on_main(lambda: files.finish())
@@ -74,12 +80,14 @@ def _open_dataset(
     elif job.img_db is None:
         raise InputError(f"{restored.path} was fine-tuned with images. Pass --img_db.")
     else:
-        img_db = open_images_for(restored, job.img_db, job.region_options)
-        images.path2imgdb[job.img_db.resolve()] = img_db
+        for folder in image_folders(job.img_db):
+            img_db = open_images_for(restored, folder, job.region_options)
+            images.path2imgdb[folder.resolve()] = img_db
     if job.image_dir is not None and not job.image_dir.is_dir():
         raise InputError(f"--image_dir {job.image_dir} is not a folder. Check the path.")
     positions = restored.model.config.max_position_embeddings
-    source = Source(job.txt_db, job.img_db, False, -1, images, {}, positions, predicting=True)
+    most = positions if task.cuts_long_text else None
+    source = Source(job.txt_db, job.img_db, False, -1, images, {}, most, True, task.text_db_class)
     if task.reads_text_db:
         check_text_fits(restored, source.txt_db)
         if cut := source.txt_db.shortened:
@@ -88,15 +96,3 @@ def _open_dataset(
     dataset = task.dataset(source)
     ModelLimits.of(restored.model).check_sample(dataset)
     return dataset, [*notes, dataset.note] if dataset.note else notes
-
-
-def _conditions(task: DownstreamTask, dataset: RowDataset) -> dict[str, RowDataset]:
-    """The model's own comes first. The others are run only where there are labels."""
-    if not task.needs_regions(task.head_settings):
-        return {"blind": dataset}
-    conditions = {"image": dataset}
-    if task.runs_without_regions:
-        conditions["blind"] = WithoutRegions(dataset)
-        if isinstance(dataset, DetectFeatTxtTokDataset) and len(dataset.image_keys) > 1:
-            conditions["shuffled"] = dataset.with_other_images(0)
-    return conditions

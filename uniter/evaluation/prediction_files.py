@@ -1,24 +1,25 @@
 """The files that `predict` writes."""
 
+import copy
 import csv
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from toolz import groupby
 
 from uniter.errors import RunError
 from uniter.evaluation.task_metrics import compare_conditions, conditions_table
 from uniter.execution.loop import Results
 from uniter.reports.pages import REPORT, write_page
-from uniter.reports.pairs import image_cards
-from uniter.tasks.downstream.base import DownstreamTask, Outputs, labelled
+from uniter.reports.pairs import photo_thumbnails
+from uniter.tasks.downstream.base import DownstreamTask, Exhibit, Outputs, Photo, as_cell, labelled
 from uniter.terminal import say, say_table, warn
-from uniter_data import DetectFeatTxtTokDataset, InputError, RowDataset, TxtTokDataset
-from uniter_data.prepare.labelled_tables import NO_IMAGE
+from uniter_data import RowDataset, TxtTokDataset
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file
 
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from uniter.evaluation.prediction import PredictionJob
 
 METRICS = "metrics.json"
+_ANY_TASKS_FILES = (
+    *(f"predictions.{suffix}" for suffix in ("jsonl", "json", "csv", "npz")),
+    *("logits.npz", "scores.json", METRICS, REPORT),
+)
 _SHOWN_MISTAKES, _SHOWN_CLASSES = 24, 20
 _MEANINGS = {
     "image": "each text with its own image",
@@ -46,11 +51,20 @@ class PredictionFiles(ExitStack):
         self._job, self._task, self._dataset, self._notes = job, task, dataset, notes
         self._kept: dict[str, list[Outputs]] = defaultdict(list)  # by condition
         self._labelled: list[np.ndarray] = []  # the examples' indices
-        self._shown: list[tuple[float, int, str]] = []  # how wrong, the index, the explanation
-        self._names = ["predictions.jsonl", *["predictions.csv"] * job.writes_csv]
-        paths = [self.enter_context(staged_file(job.output_dir / name)) for name in self._names]
+        self._shown: list[tuple[float, int, dict[str, Any]]] = []  # how wrong, index, outputs
+        self._loss: float | None = None  # summed over the labelled
+        self._submitted: list[Outputs] = []
+        self._names: list[str] = []
+        names = (
+            [] if task.submission else ["predictions.jsonl", *["predictions.csv"] * job.writes_csv]
+        )
+        paths = map(self._stage, names)
         self._files = [self.enter_context(p.open("w", encoding="utf-8", newline="")) for p in paths]
         self._csv: csv.DictWriter | None = None
+
+    def _stage(self, name: str) -> Path:
+        self._names.append(name)
+        return self.enter_context(staged_file(self._job.output_dir / name))
 
     @property
     def has_labels(self) -> bool:
@@ -67,8 +81,13 @@ class PredictionFiles(ExitStack):
                 )
         if condition == next(iter(self._kept), condition):
             self._labelled.append(labelled(outputs | {"index": indices})["index"])
-            self._write(indices, outputs)
+            if self._task.submission:
+                self._submitted.append(outputs)
+            else:
+                self._write(indices, outputs)
             self._note_mistakes(indices, outputs)
+            if "loss" in outputs:
+                self._loss = (self._loss or 0) + float(labelled(outputs)["loss"].sum(dtype=float))
         self._kept[condition].append(self._task.for_metrics(labelled(outputs)))
 
     def _id(self, index: int) -> str:
@@ -90,14 +109,17 @@ class PredictionFiles(ExitStack):
         wrong = outputs.get("mistake", np.zeros(0))
         for place in np.argsort(-wrong, kind="stable")[:_SHOWN_MISTAKES]:
             if wrong[place] > 0:
-                explanation = self._task.explanation(_row(outputs, place))
-                self._shown.append((-float(wrong[place]), int(indices[place]), explanation))
-        self._shown = sorted(self._shown)[:_SHOWN_MISTAKES]
+                row = copy.deepcopy(_row(outputs, place))  # a view would keep its whole chunk
+                self._shown.append((-float(wrong[place]), int(indices[place]), row))
+        self._shown = sorted(self._shown, key=lambda shown: shown[:2])[:_SHOWN_MISTAKES]
 
     def finish(self) -> dict[str, Any] | None:
-        folder, metrics = self._job.output_dir, self._metrics()
-        if metrics is not None:
-            self._write_report(metrics)
+        folder, task = self._job.output_dir, self._task
+        if task.submission:
+            task.write_submission(self._stage, self._dataset, _joined(self._submitted))
+        conditions = self._conditions()
+        if (metrics := self._metrics(conditions)) is not None:
+            self._write_report(metrics, next(iter(conditions.values())))
             with staged_file(folder / METRICS) as path:
                 write_json(path, metrics)
             say_table(*conditions_table(metrics["conditions"], self._task.best_metric))
@@ -105,50 +127,38 @@ class PredictionFiles(ExitStack):
         self.close()
         for note in self._notes:
             warn(note)
-        for name in ("predictions.csv", METRICS, REPORT):
+        for name in _ANY_TASKS_FILES:
             if name not in self._names and (folder / name).exists():
                 warn(f"{folder / name} is from before, and is not about these predictions.")
         why = "" if metrics else " There are no labels, so there are no metrics."
-        say(f"Wrote {', '.join(self._names)} for {len(self._dataset):,} rows in {folder}.{why}")
+        count = f"{len(self._dataset):,} {task.example_noun}"
+        say(f"Wrote {', '.join(self._names)} for {count} in {folder}.{why}")
         return metrics
 
-    def _outputs(self) -> dict[str, Outputs]:
-        return {
-            name: {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
-            for name, chunks in self._kept.items()
-        }
+    def _conditions(self) -> dict[str, Outputs]:
+        kept = self._kept if self.has_labels else {}
+        return {name: self._task.over_all(_joined(chunks)) for name, chunks in kept.items()}
 
-    def _metrics(self) -> dict[str, Any] | None:
-        conditions, task = self._outputs(), self._task
-        own = next(iter(conditions))
-        if not self.has_labels or not task.metrics(conditions[own]):
+    def _metrics(self, conditions: dict[str, Outputs]) -> dict[str, Any] | None:
+        own, task = next(iter(conditions), None), self._task
+        if own is None or not task.metrics(conditions[own]):
             return None
         if (baseline := task.baseline(conditions[own])) is not None:
             conditions[task.baseline_name] = baseline
         indices = np.concatenate(self._labelled)
-        compared = compare_conditions(task, conditions, self._image_numbers()[indices])
+        compared = compare_conditions(
+            task, conditions, task.resampled_units(self._dataset)[indices]
+        )
         counts = {"examples": len(self._dataset), "labelled": len(indices)}
-        return {"task": task.name, **counts, **compared[own], "conditions": compared}
+        loss = {"loss": self._loss / len(indices)} if self._loss is not None else {}
+        return {"task": task.name, **counts, **loss, **compared[own], "conditions": compared}
 
-    def _image_numbers(self) -> np.ndarray:
-        """(examples,). Without images, each example stands for itself."""
-        if isinstance(self._dataset, TxtTokDataset):
-            with suppress(InputError):
-                keys, image_of = self._dataset.txt_db.image_index
-                return (
-                    image_of if len(keys) > 1 or keys[0] != NO_IMAGE else np.arange(len(image_of))
-                )
-        return np.arange(len(self._dataset))
-
-    def _write_report(self, metrics: Mapping[str, Any]) -> None:
+    def _write_report(self, metrics: Mapping[str, Any], outputs: Outputs) -> None:
         dataset, conditions = self._dataset, metrics["conditions"]
-        cards: list[dict[str, Any]] = []
-        if isinstance(dataset, TxtTokDataset):
-            img_db = dataset.img_db if isinstance(dataset, DetectFeatTxtTokDataset) else None
-            ids = [dataset.caption_id(index) for _, index, _ in self._shown]
-            cards = image_cards(dataset.txt_db, img_db, ids, self._job.image_dir)
+        exhibits = (self._task.exhibit(dataset, index, row) for _, index, row in self._shown)
+        meanings = _MEANINGS | dict(self._task.meanings)
         header, rows = conditions_table(conditions, self._task.best_metric)
-        confusion = self._task.confusion(next(iter(self._outputs().values())))
+        confusion = self._task.confusion(outputs)
         write_page(
             self._job.output_dir,
             "predictions.html",
@@ -158,12 +168,32 @@ class PredictionFiles(ExitStack):
             metrics=metrics,
             header=header,
             rows=rows,
-            meanings=[(name, _MEANINGS[name]) for name in conditions if name in _MEANINGS],
+            meanings=[(name, meanings[name]) for name in conditions if name in meanings],
+            noun=self._task.example_noun,
             verdict=_verdict(conditions),
             notes=self._notes,
             confusion=confusion and _largest_classes(*confusion),
-            mistakes=[(card, text) for card, (*_, text) in zip(cards, self._shown)],
+            mistakes=_cards(list(filter(None, exhibits)), self._job.image_dir),
         )
+
+
+def _joined(chunks: list[Outputs]) -> Outputs:
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def _cards(exhibits: list[Exhibit], image_dir: Path | None) -> list[tuple[Exhibit, list[Any]]]:
+    """Each with its photographs' keys, thumbnails and boxes."""
+    thumbnails: dict[str, str] = {}
+    photos = (photo for exhibit in exhibits for photo in exhibit.photos)
+    for img_db, own in groupby(lambda photo: photo.img_db, photos).items():
+        names = {photo.key: photo.file_name or photo.key for photo in own}
+        thumbnails.update(photo_thumbnails(img_db, names, image_dir))
+
+    def shown(photo: Photo) -> dict[str, Any]:
+        boxes = [(title, (100 * np.float64(box)).round(1).tolist()) for title, box in photo.boxes]
+        return {"key": photo.key, "url": thumbnails.get(photo.key), "boxes": boxes}
+
+    return [(exhibit, list(map(shown, exhibit.photos))) for exhibit in exhibits]
 
 
 def _row(outputs: Outputs, place: int) -> dict[str, Any]:
@@ -177,15 +207,19 @@ def _cells(line: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _cells({f"{name}.{key}": inner for key, inner in value.items()})
             continue
         value = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-        is_formula = isinstance(value, str) and re.match(r"(?!-[\d.]+\Z)\s*[-+=@]", value)
-        yield name, f"'{value}" if is_formula else value
+        yield name, as_cell(value)
 
 
 def _verdict(conditions: Mapping[str, Mapping[str, Any]]) -> str | None:
     """Removing the image also puts the model out of its depth, so shuffling is the fair test."""
-    interval = conditions.get("shuffled", {}).get("gain", {}).get("interval")
+    control = "shuffled" if "shuffled" in conditions else "chance"
+    interval = conditions.get(control, {}).get("gain", {}).get("interval")
     if not interval:
         return None
+    if control == "chance":
+        return (
+            f"The model does {'' if interval[0] > 0 else 'not do '}measurably better than chance."
+        )
     if interval[0] > 0:
         return "The model uses the image: with another one, it does measurably worse."
     return "Nothing here shows that the model uses the image: another one serves about as well."

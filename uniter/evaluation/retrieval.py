@@ -18,15 +18,14 @@ from uniter.evaluation.inputs import (
 from uniter.execution.device import choose_compute
 from uniter.execution.limits import check_budget
 from uniter.execution.loop import Loop, Reading
-from uniter.terminal import say, say_table
+from uniter.tasks.downstream.retrieval import RECALL_AT, rivals
+from uniter.terminal import say, say_table, warn
 from uniter_data import Batch, DetectFeatTxtTokDataset, Row, RowDataset
+from uniter_data.datasets.downstream.items import CLS_ONLY
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file
 from uniter_model import UniterForPretraining
 from uniter_model.objectives import match_scores
-
-RECALL_AT = (1, 5, 10)
-_CLS_ONLY = np.array([0])
 
 
 @dataclass(kw_only=True)
@@ -46,7 +45,7 @@ class _Pairs(RowDataset):
         images, captions = np.divmod(indices, len(self.captions))
         regions = {image: self.dataset.image(image) for image in set(images.tolist())}
         return [
-            Row(self.dataset.framed(self.dataset.tokens(caption)), regions[image], _CLS_ONLY)
+            Row(self.dataset.framed(self.dataset.tokens(caption)), regions[image], CLS_ONLY)
             for image, caption in zip(images.tolist(), self.captions[captions].tolist())
         ]
 
@@ -76,6 +75,8 @@ def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[
         compute = choose_compute(engine, job.precision)
         restored = restore_model(job.checkpoint, job.model_config)
         restored.require("itm_output", "Use a checkpoint that was trained with the task itm.")
+        if "retrieval" in restored.tasks and engine.is_main:
+            warn("This uses the pretraining head. For the fine-tuned one, run `uniter predict`.")
         assert job.img_db is not None
         img_db = open_images_for(restored, job.img_db, job.region_options)
         dataset = DetectFeatTxtTokDataset(open_text_for(restored, job.txt_db), img_db)
@@ -103,14 +104,10 @@ def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[
 def recalls(scores: np.ndarray, image_of: np.ndarray) -> dict[str, Any]:
     """scores: (images, captions). image_of: (captions,). A tie counts against the model."""
     is_own = image_of == np.arange(len(scores))[:, None]
-    own_scores = np.where(is_own, scores, -np.inf)
-    rivals = {
-        "image_retrieval": (~is_own & (scores >= own_scores.max(0))).sum(0),
-        "text_retrieval": (~is_own & (scores >= own_scores.max(1, keepdims=True))).sum(1),
-    }
+    ahead_of = dict(zip(("image_retrieval", "text_retrieval"), rivals(scores, is_own)))
     return {"images": len(scores), "captions": len(image_of)} | {
         name: {f"r{k}": float((ahead < k).mean()) for k in RECALL_AT}
-        for name, ahead in rivals.items()
+        for name, ahead in ahead_of.items()
     }
 
 

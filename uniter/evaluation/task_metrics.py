@@ -10,6 +10,7 @@ from uniter.tasks.downstream.base import DownstreamTask, Outputs
 from uniter_data.batching.gather import concat_ranges, starts
 
 RESAMPLES = 1000
+_MOST_COLUMNS = 3  # a table of more metrics has a row for each
 
 
 def compare_conditions(
@@ -82,4 +83,7 @@ def conditions_table(
         for name, found in compared.items()
     ]
     gain = "the image's gain" if own == "image" else "the model's gain"
-    return ["", *metrics, f"{gain} in {best_metric}"], rows
+    header = ["", *metrics, f"{gain} in {best_metric}"]
+    if len(metrics) > _MOST_COLUMNS:
+        header, *rows = map(list, zip(header, *rows))
+    return header, rows

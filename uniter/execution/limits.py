@@ -11,6 +11,7 @@ from uniter_model import UniterForPretraining
 # Start-up reads this many evenly spaced records; `uniter check` reads them all.
 SAMPLED_CAPTIONS = 20_000
 SAMPLED_EXAMPLES = 256
+_SAMPLED_TOKENS = 500_000  # an example of retrieval may be thousands of rows
 
 
 def evenly_spaced(total: int, most: int) -> np.ndarray:
@@ -46,7 +47,9 @@ class ModelLimits:
                     raise InputError(f"The {dataset.describe(index)} {problem}")
 
     def check_sample(self, dataset: RowDataset) -> None:
-        self.check_examples(dataset, evenly_spaced(len(dataset.sizes(0)), SAMPLED_EXAMPLES), 0)
+        sizes = dataset.sizes(0)
+        most = min(SAMPLED_EXAMPLES, 1 + _SAMPLED_TOKENS // int(sizes.max(initial=1)))
+        self.check_examples(dataset, evenly_spaced(len(sizes), most), 0)
 
     def check_text_db(self, txt_db: TxtTokLmdb, most: int = SAMPLED_CAPTIONS) -> None:
         if txt_db.vocabulary.size > self.vocab_size:

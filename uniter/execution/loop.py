@@ -29,6 +29,7 @@ class Reading:
     dataset: RowDataset
     model: UniterForPretraining
     read: Callable[[UniterForPretraining, Batch], Any]
+    budget: int | None = None  # in place of the loop's
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,8 @@ class Loop:
         for first in range(0, max(total, 1), size):
             requests = []
             for number, reading in enumerate(readings):
-                chunk = sizes[number](first, first + size)
-                for batch in plan_in_order(np.flatnonzero(chunk), chunk, self.budget):
+                chunk, budget = sizes[number](first, first + size), reading.budget or self.budget
+                for batch in plan_in_order(np.flatnonzero(chunk), chunk, budget):
                     indices = reading.dataset.in_row_order(first + batch)
                     requests.append((next(numbers), Request(number, indices, seed)))
             yield first, requests

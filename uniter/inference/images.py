@@ -23,8 +23,10 @@ from uniter_data.prepare.extractors import (
 from uniter_data.prepare.feature_arrays import check_fractions, confident_first
 from uniter_data.prepare.feature_files import read_feature_file
 from uniter_data.prepare.image_keys import KeyMatcher
+from uniter_data.prepare.photograph_inputs import stored_photographs
 from uniter_data.prepare.photographs import MAX_PIXELS, as_rgb, read_photograph
 from uniter_data.storage.array_records import Arrays
+from uniter_data.storage.origins import read_origins
 
 ImageLike = str | os.PathLike[str] | Image.Image | Regions | None
 
@@ -51,17 +53,39 @@ class ImageFinder:
 
     def boxed(self, image: ImageLike, box: Sequence[float]) -> Regions:
         """With a last region for `box`: x, y, width, height, as fractions or in pixels."""
+        (corners,) = self._corners(image, [box])
+        return with_box(*self._record(image, corners), corners)
+
+    def in_boxes(self, image: ImageLike, boxes: Sequence[Sequence[float]]) -> Regions:
+        """A region for each box of a photograph, as `prepare-images --boxes` stores them."""
+        if not isinstance(image, Image.Image) and self._path(image) is None:
+            raise InputError(f"{image!r} is no photograph, which boxes need. Check the path.")
+        arrays, count = self._record(image, self._corners(image, boxes))
+        if len(arrays["features"]) != count + len(boxes) or "conf" in arrays:
+            raise InputError("This model's extractor cannot be given boxes. Leave them out.")
+        return Regions(arrays["features"][count:], arrays["norm_bb"][count:])
+
+    def _corners(self, image: ImageLike, boxes: Sequence[Sequence[float]]) -> np.ndarray:
+        """(n, 4) fractions."""
         size: Sequence[int] | None = (1, 1)
-        if max(box) > 1:
-            photograph = self.photograph(image, full_size=True)
-            size = photograph.size if photograph else None
         try:
+            if np.ndim(boxes) != 2 or not len(boxes):
+                raise ValueError("give a list of boxes, each x, y, width and height")
+            if np.max(boxes) > 1:
+                photograph = self.photograph(image, full_size=True)
+                size = photograph.size if photograph else None
             if size is None:
                 raise ValueError("a stored image has no pixels, so its box must be in fractions")
-            corners = box_corners(box, size)
+            return np.stack([box_corners(box, size) for box in boxes])
         except ValueError as error:
             raise InputError(f"{error}. Correct the box.") from None
-        return with_box(*self._record(image, corners), corners)
+
+    def stored_photograph(self, key: ImageLike) -> Image.Image | None:
+        """That of an image of `img_db`, if it is still where it was read."""
+        origins = read_origins(self.img_db.img_dir) if self.img_db else ()
+        own = {name: origin for name, origin in origins if isinstance(key, str) and name == key}
+        read = (read_photograph(name, 400, content) for name, content in stored_photographs(own))
+        return next((found for found in read if not isinstance(found, Broken)), None)
 
     def photograph(self, image: ImageLike, full_size: bool = False) -> Image.Image | None:
         """The picture itself, where there is one to be had."""
@@ -139,7 +163,7 @@ class ImageFinder:
     ) -> tuple[Arrays, int]:
         extractor = self._extractor(name)
         (extracted,) = extractor(
-            [extractor.pixels(photograph)], [None if corners is None else corners[None]]
+            [extractor.pixels(photograph)], [None if corners is None else np.atleast_2d(corners)]
         )
         count = regions_in_use(extracted, self._restored.description.region_rule or RegionRule())
         # Rounded as in a database, so that a photograph and its stored regions score alike.

@@ -14,6 +14,7 @@ from toolz import partition_all
 from uniter.checkpoints.restore import check_same_tokenizer, restore_model
 from uniter.evaluation.inputs import open_images_for
 from uniter.execution.device import Compute
+from uniter.inference.downstream import DownstreamCalls
 from uniter.inference.generation import MAX_NEW_TOKENS, Box, generate_texts, prompt_row
 from uniter.inference.images import ImageFinder, ImageLike
 from uniter.inference.results import Attention, Prediction
@@ -37,14 +38,18 @@ def load(
     batch_size: int = 10240,
     region_options: Mapping[str, Any] | None = None,
     plugins: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    answers: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Open a run folder, a checkpoint's folder, a Hugging Face Hub id, or a UNITER .pt file.
 
     A .pt file needs its `model_config`. With `img_db`, images can be named by their keys.
-    The head of a task of your own needs its file among the `plugins`.
+    The head of a task of your own needs its file among the `plugins`. `answers` is
+    ans2label.json, for a VQA model that lacks it.
     """
     files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None, files)
+    if answers is not None:
+        restored.predicting_task(options={"answers": answers})
     vocabulary = restored.description.vocabulary
     if tokenizer or vocabulary is None:
         chosen = Vocabulary.load(tokenizer or DEFAULT_TOKENIZER)
@@ -66,7 +71,7 @@ def load(
     return Model(Runner(restored, vocabulary, images, compute, batch_size))
 
 
-class Model:
+class Model(DownstreamCalls):
     """Each method takes one text and gives one result, or takes a list and gives a list.
 
     An image is a photograph (a path or a PIL image), a key, `Regions`, or None for blind.
@@ -96,6 +101,8 @@ class Model:
     def predict(self, texts: Texts, images: Images = None, task: str | None = None) -> Any:
         """A `Prediction`, as a line of `uniter predict`. Long text is cut as it is there."""
         chosen = self.runner.restored.predicting_task(task)
+        if chosen.python_call != "predict":
+            raise InputError(f"The task {chosen.name} has a call of its own: {chosen.python_call}.")
         needs_image = chosen.needs_regions(chosen.head_settings)
 
         def read(batch: Batch) -> list[Prediction]:
@@ -111,6 +118,10 @@ class Model:
             return self.runner.map_rows(rows, read)
 
         return self._each(texts, images, run, needs_image=needs_image, cuts=True)
+
+    def ask(self, questions: Texts, images: Images = None) -> Any:
+        """A `Prediction` of a VQA model: its `answer`, and the likeliest ones' `probabilities`."""
+        return self.predict(questions, images, "vqa")
 
     def embed(self, texts: Texts, images: Images = None) -> Any:
         """An `Embedding`: the last layer's token and region vectors, and the pooled one."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from uniter.reports.attention import attention_picture
+from uniter.reports.attention import attention_picture, box_picture
 
 
 class Prediction(dict[str, Any]):
@@ -17,6 +17,34 @@ class Prediction(dict[str, Any]):
             return self[name]
         except KeyError:
             raise AttributeError(name) from None
+
+
+@dataclass
+class Ranked:
+    image: Any  # as it was given
+    index: int  # among those
+    score: float
+
+
+@dataclass
+class Found:
+    phrase: str
+    boxes: np.ndarray  # (R, 4): x1, y1, x2, y2 as fractions of the image
+    probabilities: np.ndarray  # (R,)
+    photograph: Image.Image | None = field(default=None, repr=False)
+
+    @property
+    def index(self) -> int:
+        return int(self.probabilities.argmax())
+
+    @property
+    def box(self) -> list[float]:
+        return self.boxes[self.index].tolist()
+
+    def picture(self) -> Image.Image:
+        """The chosen box in bold, among the others."""
+        title = f"{self.phrase} ({self.probabilities.max():.0%})"
+        return box_picture(title, self.boxes, self.index, self.photograph)
 
 
 @dataclass

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from uniter.checkpoints.restore import RestoredModel
 from uniter.engines.base import Engine
 from uniter.execution.device import Compute
 from uniter.execution.limits import ModelLimits
+from uniter.execution.loader import to_device
 from uniter.execution.loop import Loop, Reading
 from uniter.inference.images import ImageFinder, ImageLike
 from uniter_data import Batch, InputError, Regions, Row, RowDataset, Vocabulary
 from uniter_data.files.tables import as_text
+from uniter_model import UniterForPretraining
 
 T = TypeVar("T")
 
@@ -78,6 +81,11 @@ class Runner:
         reading = Reading(_Listed(rows), self.restored.model, lambda _, batch: run(batch))
         loop = Loop(Engine(), self.compute, self.batch_size, pin=False)
         return loop.whole([reading])[0].each()
+
+    def run_batch(self, batch: Batch, run: Callable[[UniterForPretraining, Batch], T]) -> T:
+        """For rows that must stay together."""
+        with torch.no_grad(), self.compute.autocast():
+            return run(self.restored.model, to_device(batch, self.compute.device))
 
 
 class _Listed(RowDataset):

@@ -1,7 +1,9 @@
-"""A picture of word-to-region attention."""
+"""Pictures of regions: those that words attend to, or the one that a phrase means."""
 
 import io
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -34,6 +36,31 @@ def attention_picture(
             opacity = 0.5 * weight * (1 - np.clip(size[0] * size[1], 0, 1))
             fill, edge = (1, 0, 0.7, opacity), (1, 0, 0.7, min(1, 0.15 + 0.85 * weight))
             panel.add_patch(Rectangle((x1, y1), *size, fc=fill, ec=edge, lw=0.5 + 2.5 * weight))
+    return _rendered(figure)
+
+
+def box_picture(
+    title: str, boxes: np.ndarray, chosen: int, photograph: Image.Image | None
+) -> Image.Image:
+    """boxes: (R, 4)."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+
+    aspect = photograph.height / photograph.width if photograph else 0.75
+    figure = Figure(figsize=(5, 5 * aspect + 0.4), layout="constrained")
+    panel = figure.subplots()
+    if photograph is not None:
+        panel.imshow(np.asarray(photograph), extent=(0, 1, 1, 0))
+    panel.set(xlim=(0, 1), ylim=(1, 0), xticks=[], yticks=[], aspect=aspect, facecolor="0.7")
+    panel.set_title(textwrap.fill(title, 56), fontsize=11, parse_math=False)
+    for number, (x1, y1, x2, y2) in enumerate(boxes):
+        colour, width = ("#ff00b3", 4) if number == chosen else ("white", 1)
+        style: dict[str, Any] = {"fill": False, "ec": colour, "lw": width, "zorder": width}
+        panel.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, **style))
+    return _rendered(figure)
+
+
+def _rendered(figure: Any) -> Image.Image:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
     return Image.open(buffer).convert("RGB")

@@ -1,6 +1,6 @@
 """`check --report`: sampled captions under their photographs, where a wrong pairing shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +72,7 @@ def image_cards(
     """For a page: these captions, or without `txt_db` these images, with photographs and boxes."""
     cards = [{"boxes": [], "photo": None, "regions": None, **_text(txt_db, name)} for name in names]
     if img_db is not None:
-        photos = dict(_photos(img_db, {card["image"] for card in cards}, image_dir))
+        photos = dict(photo_thumbnails(img_db, {c["image"]: c["image"] for c in cards}, image_dir))
         for card in cards:
             card["regions"], card["photo"] = 0, photos.get(card["image"])
             with suppress(InputError):  # the page says that it is missing or damaged
@@ -85,23 +85,24 @@ def _text(txt_db: TxtTokLmdb | None, name: str) -> dict[str, Any]:
     if txt_db is None:
         return {"id": None, "text": "", "image": name}
     try:
-        record = txt_db[name]
-        text = record.get("raw") or "".join(map(txt_db.vocabulary.piece, record["input_ids"]))
+        record, text = txt_db[name], txt_db.text(name)
     except (InputError, TypeError):
         record, text = {}, "(damaged)"
-    return {"id": name, "text": str(text).strip(), "image": str(record.get("img_fname", ""))}
+    image = record.get("img_fname", "")
+    return {"id": name, "text": text, "image": str(image[0] if isinstance(image, list) else image)}
 
 
-def _photos(
-    img_db: DetectFeatLmdb, keys: set[str], image_dir: Path | None
+def photo_thumbnails(
+    img_db: DetectFeatLmdb, keys: Mapping[str, str], image_dir: Path | None
 ) -> Iterator[tuple[str, str]]:
+    """`keys` gives each one's file name, to seek under `image_dir`."""
     origins = {key: origin for key, origin in read_origins(img_db.img_dir) if key in keys}
     if image_dir:
         names = (name for name in image_files(image_dir) if not name.endswith(".npz"))
         files = KeyMatcher(names, image_dir)
         for key in keys:
             with suppress(InputError):  # two files could be meant
-                if name := files.find(key):
+                if name := files.find(keys[key]):
                     origins[key] = Origin(str(image_dir), name)
     for key, content in stored_photographs(origins):
         picture = read_photograph(key, _THUMBNAIL, content)

@@ -1,10 +1,10 @@
 """What a task is: its examples, its loss and its metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -19,7 +19,13 @@ from uniter_data import (
     TxtTokLmdb,
     Vocabulary,
 )
+from uniter_data.errors import InputError
+from uniter_data.storage.joined_images import JoinedImages, image_folders
+from uniter_data.storage.task_dbs import is_vcr, open_captions
 from uniter_model import UniterConfig, UniterForPretraining
+from uniter_model.weights import State
+
+OpenText = Callable[[Path, int], TxtTokLmdb]  # from a folder and max_txt_len
 
 
 @dataclass
@@ -34,20 +40,32 @@ class Source:
     options: dict[str, Any] = field(default_factory=dict)  # the dataset's `options`
     positions: int | None = None  # the model's, where longer text is to be cut
     predicting: bool = False  # for `predict`, where labels may be absent or new
+    open_text: OpenText | None = None  # by default, as captions
     vocabulary: Vocabulary = field(init=False)  # the run's, set before tasks see the source
 
     @cached_property
     def txt_db(self) -> TxtTokLmdb:
-        txt_db = TxtTokLmdb(self.db, self.max_txt_len)
+        txt_db = (self.open_text or open_captions)(self.db, self.max_txt_len)
         check_not_empty(txt_db)
         if self.positions is not None:
             txt_db.cut_to(self.positions - 2)
         return txt_db
 
     @property
-    def img_db(self) -> DetectFeatLmdb:
+    def img_dbs(self) -> list[DetectFeatLmdb]:
+        """One, or the two of "annotated;detected"."""
         assert self.img is not None, "the task must set uses_regions"
-        return self.images[self.img]
+        return [self.images[folder] for folder in image_folders(self.img)]
+
+    @property
+    def img_db(self) -> DetectFeatLmdb:
+        if is_vcr(self.db):
+            return cast(DetectFeatLmdb, JoinedImages(self.img_dbs, self.txt_db.image_index[0][0]))
+        if len(self.img_dbs) != 1:
+            raise InputError(
+                f"{self.img} names two folders, which only VCR's data takes. Name one."
+            )
+        return self.img_dbs[0]
 
 
 class Task:
@@ -58,6 +76,9 @@ class Task:
     reads_text_db: ClassVar[bool] = True  # False where `db` names a file of the task's own
     heads: ClassVar[tuple[str, ...]] = ()  # the model's own modules that the loss goes through
     head_in_bert: ClassVar[str | None] = None  # what a BERT checkpoint calls the task's own head
+    head_parts: ClassVar[tuple[str, ...]] = ()  # its head's names at the top of UNITER's files
+    text_db_class: ClassVar[type[TxtTokLmdb] | None] = None  # where its database is no plain one
+    counts_examples: ClassVar[tuple[str, ...]] = ()  # `finetune`'s batch sizes that are not tokens
     options: ClassVar[Mapping[str, tuple[type, ...]]] = {}  # of a dataset's `options`, with types
     cuts_long_text: ClassVar[bool] = False  # to the model's positions, in place of refusing it
     best_metric = "loss"  # of validation's figures, the one that picks the best checkpoint
@@ -83,6 +104,16 @@ class Task:
     def fit_head_settings(self, sources: Sequence[Source]) -> Mapping[str, Any]:
         """`head_settings`, from the training data. This comes before `dataset`."""
         return {}
+
+    @classmethod
+    def finetuning_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A `finetune` config's values, with this task's own defaults."""
+        return dict(values)
+
+    @classmethod
+    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any] | None:
+        """For the `head_parts` among a bare file's `weights`; None if they are another task's."""
+        return None
 
     def fits_head(self, settings: Mapping[str, Any]) -> bool:
         """Whether a head that was trained with these settings can be trained on."""

@@ -9,9 +9,10 @@ from uniter.plugins import load_plugin
 from uniter.tasks.base import Task
 from uniter_data.errors import InputError, suggest
 
-__all__ = ["is_registered", "load_plugin", "make_task", "register_task", "task_class"]
+__all__ = ["is_registered", "load_plugin", "make_task", "register_task", "registered", "task_class"]
 
 TaskClass = TypeVar("TaskClass", bound=type[Task])
+_REPLACEABLE = "uniter.tasks.downstream."
 _TASKS: dict[str, type[Task]] = {}
 
 
@@ -19,7 +20,8 @@ def register_task(name: str) -> Callable[[TaskClass], TaskClass]:
     def register(cls: TaskClass) -> TaskClass:
         if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
             raise InputError(f"The task name {name!r} must be lower-case letters, digits, _ or -.")
-        if name in _TASKS:
+        # Plugins that are older than our downstream tasks may have their names.
+        if name in _TASKS and not _TASKS[name].__module__.startswith(_REPLACEABLE):
             raise InputError(f"A task called {name!r} exists already. Choose another name.")
         _TASKS[name] = cls
         return cls
@@ -29,6 +31,10 @@ def register_task(name: str) -> Callable[[TaskClass], TaskClass]:
 
 def is_registered(name: str) -> bool:
     return name in _TASKS
+
+
+def registered() -> dict[str, type[Task]]:
+    return dict(sorted(_TASKS.items()))
 
 
 def task_class(name: str) -> type[Task]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from uniter.checkpoints.locate import Checkpoint
 from uniter.checkpoints.restore import check_same_tokenizer
+from uniter.config.finetuning import FinetuningConfig
 from uniter.config.schema import DatasetConfig, TrainingConfig
 from uniter.execution.limits import ModelLimits, check_budget, evenly_spaced
 from uniter.tasks import Source, Task
@@ -23,6 +24,7 @@ from uniter_data import (
     TxtTokLmdb,
     Vocabulary,
 )
+from uniter_data.batching.plan import plan_batches
 from uniter_data.doubts import box_doubts, extractor_doubts, text_doubts
 from uniter_data.errors import suggest
 from uniter_data.tokenization import DEFAULT_TOKENIZER
@@ -39,10 +41,19 @@ class TaskDataset:
     task: Task
     dataset: RowDataset
     weight: float
+    by_count: bool = False  # whether its batch size counts examples, not tokens
 
     @property
     def name(self) -> str:
         return f"{self.dataset_name}/{self.task.name}"
+
+    def plan(self, batch_size: int, seed: int) -> list[np.ndarray]:
+        """An epoch's batches."""
+        return plan_batches(self.dataset.sizes(seed), batch_size, seed, self.by_count)
+
+    def tokens_in(self, batch_size: int) -> int:
+        """The budget of a batch of that size."""
+        return batch_size * int(self.dataset.sizes(0).max()) if self.by_count else batch_size
 
     def fingerprint(self) -> str:
         """Tells data that has moved from data that has changed."""
@@ -72,6 +83,7 @@ class RunData:
         positions: int | None = None,
     ) -> None:
         self._config, self._positions = config, positions
+        self._is_finetuning = isinstance(config, FinetuningConfig)
         for plugin in config.plugins:
             load_plugin(plugin)
         entries = [*config.train_datasets, *config.val_datasets]
@@ -109,7 +121,8 @@ class RunData:
                 sizes = pair.dataset.largest_sizes()
                 if not len(sizes):
                     raise InputError(f"The dataset {pair.name} is empty. Name other data.")
-                check_budget(pair.dataset, sizes, getattr(self._config, key), key)
+                if not (pair.by_count or pair.dataset.is_divisible):
+                    check_budget(pair.dataset, sizes, getattr(self._config, key), key)
                 limits.check_sample(pair.dataset)
 
     def notes(self) -> list[str]:
@@ -159,8 +172,10 @@ class RunData:
         max_txt_len = self._config.max_txt_len if training else -1
         images = map(Path, entry.img)
         positions = self._positions if all(task.cuts_long_text for task in tasks) else None
+        kind = next(filter(None, (task.text_db_class for task in tasks)), None)
+        shared = training, max_txt_len, self._images, entry.options, positions
         sources = [
-            Source(Path(db), img, training, max_txt_len, self._images, entry.options, positions)
+            Source(Path(db), img, *shared, open_text=kind)
             for db, img in zip_longest(entry.db, images)
         ]
         if any(task.reads_text_db for task in tasks):
@@ -188,7 +203,10 @@ class RunData:
             parts = [self.tasks[name].dataset(source) for source in sources]
             self._dataset_notes += [part.note for part in parts if part.note]
             dataset = parts[0] if len(parts) == 1 else ConcatDatasetWithLens(parts)
-            pairs.append(TaskDataset(entry.name, self.tasks[name], dataset, weight))
+            key = "train_batch_size" if sources[0].training else "val_batch_size"
+            # In `pretrain`, one batch size serves a mix of tasks, and so always counts tokens.
+            by_count = key in self.tasks[name].counts_examples and self._is_finetuning
+            pairs.append(TaskDataset(entry.name, self.tasks[name], dataset, weight, by_count))
         return pairs
 
     def _common_width(self, which: int, name: str) -> int | None:

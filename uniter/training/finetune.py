@@ -10,17 +10,19 @@ from typing import Any
 from uniter.config.files import completed, read_config_values, validated
 from uniter.config.finetuning import DEFAULT_EPOCHS, PLURALS, FinetuningConfig
 from uniter.config.schema import DatasetConfig
+from uniter.config.task_keys import TaskKeys
 from uniter.engines.base import Engine
 from uniter.evaluation.prediction import PredictionJob, predict
 from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask
-from uniter.tasks.registry import task_class
+from uniter.tasks.registry import registered, task_class
 from uniter.terminal import warn
 from uniter.training.data import RunData
 from uniter.training.pretrain import pretrain
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
-from uniter_data.batching.plan import plan_epoch
+from uniter_data.batching.plan import plan_batches
+from uniter_data.storage.joined_images import image_folders
 
 _DATASET = "data"  # one name for both splits, so that the report draws them together
 _LENGTHS = {"num_train_epochs", "num_train_steps"}
@@ -37,12 +39,10 @@ def load_finetuning_config(
     for plugin in [plugins] if isinstance(plugins, str) else plugins:
         load_plugin(str(plugin))
     if not isinstance(name := values.get("task"), str):
-        raise InputError(f"{where} names no task. Pass --task, as in --task classify.")
-    own = task_class(name.strip().lower()).options.keys() - {
-        f.name for f in fields(FinetuningConfig)
-    }
-    if moved := {key: values.pop(key) for key in own if key in values}:
-        values["options"] = moved | dict(values.get("options") or {})
+        raise InputError(
+            f"{where} names no task. Pass --task, as in --task classify or --task vqa."
+        )
+    values = _with_task_keys(values, name.strip().lower(), where)
     config = validated(values, FinetuningConfig, where)
     _add_datasets(config)
     completed(config, where)
@@ -59,6 +59,18 @@ def load_finetuning_config(
             config.save_steps = values.get("save_steps") and config.save_steps
     config.save_steps = config.save_steps or config.valid_steps
     return config
+
+
+def _with_task_keys(values: dict[str, Any], name: str, where: str) -> dict[str, Any]:
+    """The task's own keys move into `options`."""
+    task = task_class(name)
+    own = task.options.keys() - {f.name for f in fields(FinetuningConfig)}
+    for key in {f.name for f in fields(TaskKeys)} & values.keys() - own:
+        tasks = " and ".join(n for n, other in registered().items() if key in other.options)
+        raise InputError(f"{where}: {key} is a key of {tasks}, not of {name}. Check --task.")
+    if moved := {key: values.pop(key) for key in own if key in values}:
+        values["options"] = moved | dict(values.get("options") or {})
+    return task.finetuning_keys(values)
 
 
 def _merged(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,7 +115,8 @@ def _add_datasets(config: FinetuningConfig) -> None:
                 name=_DATASET, db=[config.val_txt_db], img=img, tasks=[config.task], options=options
             ),
         ]
-    for path in filter(None, (config.test_txt_db, config.test_txt_db and config.test_img_db)):
+    tested = [config.test_txt_db, *image_folders(config.test_img_db or "")]
+    for path in filter(None, tested if config.test_txt_db else []):
         if not Path(path).expanduser().is_dir():
             raise InputError(f"The test database {path} is not a folder. Check the path.")
     if config.test_txt_db and not issubclass(task_class(config.task), DownstreamTask):
@@ -115,7 +128,8 @@ def _updates_in_an_epoch(config: FinetuningConfig, world_size: int) -> float:
     data = RunData(replace(config, val_datasets=[]))
     budget = config.train_batch_size
     batches = sum(
-        len(plan_epoch(p.dataset.sizes(0).clip(max=budget), budget, 0)) for p in data.train
+        len(plan_batches(p.dataset.sizes(0).clip(max=budget), budget, 0, p.by_count))
+        for p in data.train
     )
     return batches / (config.batches_per_update or world_size * config.gradient_accumulation_steps)
 
@@ -129,13 +143,14 @@ def finetune(
         warn("Without --val_txt_db there is no best checkpoint, and the run stands for its last.")
     trainer = pretrain(config, engine, config_file)
     if config.test_txt_db and trainer.is_finished:
+        counts_examples = "val_batch_size" in task_class(config.task).counts_examples
         job = PredictionJob(
             checkpoint=trainer.run,
             txt_db=Path(config.test_txt_db).expanduser(),
             img_db=Path(config.test_img_db).expanduser() if config.test_img_db else None,
             output_dir=trainer.run / "test",
             task=config.task,
-            batch_size=config.val_batch_size,
+            batch_size=PredictionJob.batch_size if counts_examples else config.val_batch_size,
             n_workers=config.n_workers,
         )
         predict(job, engine)

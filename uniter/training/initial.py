@@ -16,6 +16,7 @@ from uniter.training.data import RunData
 from uniter_data import InputError
 from uniter_data.randomness import derive_seed
 from uniter_model import UniterConfig, UniterForPretraining
+from uniter_model.backbone import VCR_TYPES
 from uniter_model.local_init import attend_to_neighbours
 from uniter_model.weights import IMG_LINEAR, State, part_of, widths_of
 
@@ -50,6 +51,9 @@ def build_model(
         model.load_report = load_into(model, start, weights)
     elif config.local_init:
         attend_to_neighbours(model.uniter)
+    for txt_db in data.txt_dbs:
+        if txt_db.extra_words:
+            model.grow_embeddings(txt_db.vocabulary.size + txt_db.extra_words, VCR_TYPES)
     for task in data.tasks.values():
         task.adapt_model(model)
     _freeze(model, config.freeze, data)
@@ -59,9 +63,8 @@ def build_model(
         model.word_head.pool_unseen(torch.tensor(seen, dtype=torch.long))
     model.uniter.encoder.recomputes = config.activation_checkpointing
     if config.compile:
-        model.uniter.encoder.compile_layers(
-            None if config.static_shapes else config.train_batch_size
-        )
+        budget = max(pair.tokens_in(config.train_batch_size) for pair in data.train)
+        model.uniter.encoder.compile_layers(None if config.static_shapes else budget)
     return model, _describe(model, data, start)
 
 
@@ -107,7 +110,7 @@ def _describe(model: UniterForPretraining, data: RunData, start: Checkpoint | No
     description.tasks = {p.task.name: dict(p.task.head_settings) for p in data.train}
     description.tasks |= {name: dict(data.tasks[name].head_settings) for name in model.task_heads}
     if data.img_dbs:
-        description.region_rule = data.img_dbs[0].rule
+        description.region_rule = min(data.img_dbs, key=lambda db: db.is_annotated).rule
         description.extractor = data.img_dbs[0].meta.get("extractor")
     elif start is not None:
         description.region_rule = start.description.region_rule

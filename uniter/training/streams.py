@@ -8,7 +8,6 @@ import numpy as np
 
 from uniter.execution.loader import Request
 from uniter.training.data import TaskDataset
-from uniter_data.batching.plan import plan_epoch
 from uniter_data.randomness import derive_seed, uniform
 
 Positions = Mapping[str, Sequence[int]]  # each pair's name → (epoch, cursor)
@@ -45,7 +44,7 @@ class Stream:
         """The next batch, and the seed of its dropout."""
         epoch_seed = derive_seed(self._seed, self.epoch)
         if not self._plan:
-            self._plan = plan_epoch(self._pair.dataset.sizes(epoch_seed), self._budget, epoch_seed)
+            self._plan = self._pair.plan(self._budget, epoch_seed)
         request = Request(self._number, self._plan[self.cursor], epoch_seed)
         dropout_seed = derive_seed(epoch_seed, self.cursor)
         self.cursor += 1

@@ -24,7 +24,10 @@ def validate(
     compute: Compute,
 ) -> list[Sums]:
     loop = Loop.of(engine, compute, config.val_batch_size, config.n_workers, config.pin_mem)
-    readings = [Reading(pair.dataset, model, pair.task.read_for_validation) for pair in pairs]
+    readings = [
+        Reading(p.dataset, model, p.task.read_for_validation, p.tokens_in(loop.budget))
+        for p in pairs
+    ]
     results = loop.whole(readings, _SEED) if pairs else []
     return [pair.task.sum_up_validation(found) for pair, found in zip(pairs, results)]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from uniter_data.batching.packing import Batch
-from uniter_data.batching.plan import BUCKET_SIZE, plan_epoch
+from uniter_data.batching.plan import BUCKET_SIZE, plan_batches
 from uniter_data.batching.static import Slot, StaticShape, token_count
 from uniter_data.datasets.base import RowDataset
 from uniter_data.randomness import derive_seed
@@ -19,6 +19,7 @@ _PLANNED_BATCHES = 1000
 _READ_BATCHES = 12
 _MULTIPLE = 8
 _TOKEN_MARGIN = 1.02  # for data that does not fill the budget
+_ESTIMATE_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,16 @@ class Survey:
     samples: list[tuple[np.ndarray, int]]  # indices and seeds, from short rows to long
 
 
-def survey(dataset: RowDataset, budget: int) -> Survey:
+def survey(dataset: RowDataset, budget: int, by_count: bool = False) -> Survey:
     """Depends on no run's seed or position, so every rank and every resumed run finds the same."""
     planned: list[tuple[int, int, np.ndarray, int]] = []
     for epoch in count():
         seed = derive_seed("survey", epoch)
         sizes = dataset.sizes(seed)
-        enough = BUCKET_SIZE + math.ceil(_PLANNED_BATCHES * budget / max(sizes.mean(), 1))
+        in_a_batch = budget if by_count else budget / max(sizes.mean(), 1)
+        enough = BUCKET_SIZE + math.ceil(_PLANNED_BATCHES * in_a_batch)
         some = np.random.default_rng(seed).choice(len(sizes), min(enough, len(sizes)), False)
-        for indices in (some[batch] for batch in plan_epoch(sizes[some], budget, seed)):
+        for indices in (some[batch] for batch in plan_batches(sizes[some], budget, seed, by_count)):
             planned.append((int(sizes[indices].max()), int(sizes[indices].sum()), indices, seed))
         if len(planned) >= _PLANNED_BATCHES:
             break
@@ -47,8 +49,16 @@ def survey(dataset: RowDataset, budget: int) -> Survey:
     longest, tokens, batches, seeds = zip(*planned)
     chosen = np.linspace(0, len(planned) - 1, _READ_BATCHES).astype(int)
     samples = [(batches[number], seeds[number]) for number in chosen]
-    most = min(budget, math.ceil(_TOKEN_MARGIN * max(tokens)))
-    return Survey(most, max(map(len, batches)), max(longest), samples)
+    most = math.ceil(_TOKEN_MARGIN * max(tokens))
+    most, examples = most if by_count else min(budget, most), max(map(len, batches))
+    if (rows := len(dataset.rows(batches[0][:1], seeds[0]))) == 1:
+        return Survey(most, examples, max(longest), samples)
+    # An example's size is then a sum, and perhaps an estimate, so the rows are measured.
+    read = [dataset.rows(*sample) for sample in samples]
+    lens = [[len(row.input_ids) + len(row.regions or ()) for row in batch] for batch in read]
+    most = max(most, math.ceil(_ESTIMATE_MARGIN * max(map(sum, lens))))
+    longest_row = max(*map(max, lens), max(longest) // rows)
+    return Survey(most, examples * rows, _with_margin(longest_row), samples)
 
 
 def shape_for(surveys: Sequence[Survey], samples: Sequence[Batch]) -> StaticShape:

@@ -36,6 +36,18 @@ def plan_epoch(
     return [batches[number] for number in generator.permutation(len(batches))]
 
 
+def plan_by_count(examples: int, count: int, seed: int) -> list[np.ndarray]:
+    """Shuffled batches of `count` examples, which hold every index once."""
+    return np.split(
+        np.random.default_rng(seed).permutation(examples), range(count, examples, count)
+    )
+
+
+def plan_batches(sizes: np.ndarray, size: int, seed: int, by_count: bool) -> list[np.ndarray]:
+    """`size` is a number of examples if `by_count`, and else of tokens. sizes: (N,) tokens."""
+    return plan_by_count(len(sizes), size, seed) if by_count else plan_epoch(sizes, size, seed)
+
+
 def plan_in_order(indices: np.ndarray, sizes: np.ndarray, budget: int) -> list[np.ndarray]:
     """Batches for evaluation, longest first. An example over the budget gets one to itself."""
     full, leftover = _fill(indices, sizes, budget, size_multiple=1)

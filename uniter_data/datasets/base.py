@@ -13,6 +13,7 @@ from uniter_data.batching.packing import Row, box_features
 from uniter_data.errors import InputError
 from uniter_data.randomness import derive_seed, fresh_seed, uniform
 from uniter_data.storage.image_db import DetectFeatLmdb, Regions
+from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.text_db import TxtTokLmdb
 
 Index = int | tuple[int, int]  # an index, or an index with the seed of its random draws
@@ -23,6 +24,7 @@ class RowDataset(Dataset):
 
     note: str | None = None  # what was left out, for the start of a run's log
     label_digest = b""  # of any labels, so that a run is not resumed on other ones
+    is_divisible = False  # whether its task cuts an example's rows to any budget
 
     def __len__(self) -> int:
         return len(self.sizes(0))
@@ -131,7 +133,7 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
     def __init__(self, txt_db: TxtTokLmdb, img_db: DetectFeatLmdb) -> None:
         super().__init__(txt_db)
         self.img_db = img_db
-        self.image_keys, self.image_of = txt_db.image_index
+        self.image_keys, self.image_of = self._image_index()
         absent = [number for number, key in enumerate(self.image_keys) if key not in img_db]
         if absent:
             caption = self.describe(int((self.image_of == absent[0]).argmax()))
@@ -141,6 +143,9 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
                 "Name the matching image database, or run `uniter prepare-text` with --img_db."
             )
         self.region_counts = np.fromiter(map(img_db.count, self.image_keys), np.int32)
+
+    def _image_index(self) -> tuple[StringTable, np.ndarray]:
+        return self.txt_db.image_index
 
     def image(self, number: int, soft_labels: bool = False) -> Regions:
         """The regions of `image_keys[number]`."""

@@ -1,6 +1,6 @@
 """What the readers of caption files share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,14 @@ class Caption:
         """Its own id, if it has one, and any fields that its record needs."""
         return None, {}
 
+    def shown_label(self) -> str:
+        return ""
+
 
 Captions = Iterator[Caption | Broken]
 CaptionEvents = Iterator[Caption | Aside]
+# From a database's ids to more JSON files for it, by name. None stands for a usual one it lacks.
+SideFiles = Callable[[Collection[str]], Mapping[str, Any]]
 
 
 @dataclass
@@ -48,6 +53,7 @@ class CaptionFile:
     read: Callable[[], Captions]
     events: Callable[[], CaptionEvents] | None = None  # `read`, with all that it passes over
     numbering: Numbering | None = None
+    side_files: SideFiles | None = None
 
     @classmethod
     def of(

@@ -15,6 +15,7 @@ from uniter_data.files.containers import container_of
 from uniter_data.files.lines import Broken, TextFile
 from uniter_data.files.records import Passed
 from uniter_data.files.visual_genome import read_phrases
+from uniter_data.prepare.downstream.annotated_images import annotated_source, read_boxed_images
 from uniter_data.prepare.extractors import (
     Extractor,
     ExtractorSettings,
@@ -47,7 +48,7 @@ class ImageJob:
     sources: Sequence[Path]
     output_dir: Path
     extractor: ExtractorSettings = field(default_factory=ExtractorSettings)
-    boxes: Path | None = None  # Visual Genome regions to take features for as well
+    boxes: Path | None = None  # Visual Genome's regions, COCO's instances, or VCR's questions
     image_data: Path | None = None
     batch_size: int = 32
     shard: tuple[int, int] | None = None  # (index from 0, number of shards)
@@ -58,6 +59,8 @@ class ImageJob:
     image_ids: Path | None = None  # names the rows of an HDF5 file
     image_column: str | None = None  # of a table that holds photographs
     key_by_content: bool = False
+    box_order: Path | None = None  # iid_to_ann_ids, for COCO's `boxes`
+    metadata_dir: Path | None = None  # for VCR's
 
 
 @dataclass
@@ -82,7 +85,11 @@ def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
     photographs = [
         path for path, files in folders.items() if not _is_npz(next(iter(files.values())))
     ]
+    if job.boxes is None and (job.box_order or job.metadata_dir):
+        raise InputError("--box_order and --metadata_dir go with --boxes. Pass that too.")
     if not shards and not photographs:
+        if job.boxes is not None:
+            raise InputError("--boxes needs photographs, and these are features. Leave it out.")
         return joined_source([_features(job, path, folders.get(path)) for path in inputs], others)
     if features := [path for path in inputs if path not in {*shards, *photographs}]:
         raise InputError(
@@ -149,9 +156,13 @@ def _photographs(
         raise InputError(
             "--boxes needs a backbone, not a detector, and no region flags. Leave one out."
         )
-    boxes = _given_boxes(job.boxes, job.image_data, KeyMatcher(files, folder), skipper)
-    source = photograph_source(folder, files, extractor, job.batch_size, boxes)
-    return replace(source, identity=source.identity + identity_of(iter([job.boxes])))
+    if boxed := read_boxed_images(job.boxes, folder, job.box_order, job.metadata_dir):
+        source = annotated_source(boxed, folder, files, extractor, job.batch_size)
+    else:
+        boxes = _given_boxes(job.boxes, job.image_data, KeyMatcher(files, folder), skipper)
+        source = photograph_source(folder, files, extractor, job.batch_size, boxes)
+    read = identity_of(filter(None, (job.boxes, job.box_order)))
+    return replace(source, identity=source.identity + read)
 
 
 def _given_boxes(
@@ -183,7 +194,7 @@ def prepare_images(
     meta = source.meta | ({"shard": [index, shards]} if job.shard else {})
     with DetectFeatLmdbWriter(
         job.output_dir,
-        job.rule or RegionRule(),
+        job.rule or source.layout or RegionRule(),
         compress=job.compress,
         meta=meta,
         overwrite=job.overwrite,
@@ -193,6 +204,8 @@ def prepare_images(
             *stores,
             job.boxes,
             job.image_data,
+            job.box_order,
+            job.metadata_dir,
             job.image_ids,
             job.extractor.name,
         ],

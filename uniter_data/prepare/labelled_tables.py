@@ -46,6 +46,9 @@ class Example(Caption):
     def record(self) -> tuple[str | None, dict[str, Any]]:
         return self.id, {} if self.label is None else {"label": self.label}
 
+    def shown_label(self) -> str:
+        return "" if self.label is None else str(self.label)
+
 
 @dataclass(kw_only=True)
 class LabelledTables:

@@ -13,6 +13,7 @@ from uniter_data.files.lines import Broken
 from uniter_data.files.records import Aside, Passed
 from uniter_data.prepare.image_keys import ImageKeys
 from uniter_data.randomness import derive_seed
+from uniter_data.storage.image_layout import RegionRule
 from uniter_data.storage.origins import Origin
 
 
@@ -40,6 +41,7 @@ class ImageSource:
     events: Callable[[Wanted], ImageEvents] | None = None  # `read`, with all that it passes over
     is_imported: bool = False  # another tool made its boxes and chose their order
     hint: str = ""  # how else its numbers could be read
+    layout: RegionRule | None = None  # where it is not the default one
 
     @classmethod
     def of(
@@ -121,4 +123,5 @@ def joined_source(sources: Sequence[ImageSource], others: Sequence[Passed]) -> I
         meta=first.meta,
         is_imported=first.is_imported,
         hint=first.hint,
+        layout=first.layout,
     )

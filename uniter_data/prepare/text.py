@@ -79,9 +79,8 @@ def prepare_text(
                 continue
             writer = writers[key in val_keys]
             id_, fields = caption.record()
-            writer.add(
-                id_ or str(len(writer)), ids, key, raw=caption.text, **kept.of(caption) | fields
-            )
+            own: dict[str, Any] = {"input_ids": ids, "img_fname": key, "raw": caption.text}
+            writer.add(id_ or str(len(writer)), **own | kept.of(caption) | fields)
             keys.add(key)
             summary.pairs.offer((caption, key))
             summary.tokens += len(ids)
@@ -91,6 +90,7 @@ def prepare_text(
                 raise InputError(
                     f"No caption is left for {folder}. {_why_empty(selection, summary)}"
                 )
+            writer.side_files = source.side_files(writer.ids) if source.side_files else {}
         kept.check_all_seen()
         summary.captions, summary.images = sum(map(len, writers)), len(keys)
         summary.held_out = summary.captions - len(writers[0]), len(keys & val_keys)
@@ -139,7 +139,7 @@ class _KeptColumns:
             self._unseen = {
                 n for n in self._unseen if values[n] is None and plain(n) not in present
             }
-        return {name: _storable(value) for name, value in values.items()}
+        return {name: storable(value) for name, value in values.items()}
 
     def check_all_seen(self) -> None:
         for name in sorted(self._unseen):
@@ -147,12 +147,16 @@ class _KeptColumns:
             raise InputError(f"No row has the column {name!r} of --keep_columns. {fix}")
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return list(map(_storable, value))
+        return list(map(storable, value))
     if isinstance(value, dict):
-        return {_storable(str(key)): _storable(inner) for key, inner in value.items()}
-    if value is None or isinstance(value, float | bytes):
+        return {storable(str(key)): storable(inner) for key, inner in value.items()}
+    if (
+        value is None
+        or isinstance(value, float | bytes)
+        or (type(value) is str and value.isascii())
+    ):
         return value
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         return value

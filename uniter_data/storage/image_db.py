@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
@@ -21,6 +22,8 @@ from uniter_data.storage.staging import check_finished
 from uniter_data.storage.versions import check_format_version
 
 KEYS_RECORD = "__keys__"
+ANNOTATED_RULE = RegionRule(conf_th=-1, num_bb=100)
+_ANNOTATED_KEYS = ("visual_grounding_coco_gt_", "vcr_gt_")
 _PROBED_RECORDS = 256
 
 
@@ -159,12 +162,28 @@ class DetectFeatLmdb:
         raise InputError(f"{self.img_dir} holds no images. Rebuild the database.")
 
     @property
+    def is_annotated(self) -> bool:
+        """Whether its regions are the boxes of a data set's annotations."""
+        return next(iter(self), "").startswith(_ANNOTATED_KEYS)
+
+    @property
     def _count_file(self) -> Path:
         return self.img_dir / self.rule.count_file
 
     def _count_from_record(self, key: str) -> int:
         arrays = self.arrays(key, ("features", "norm_bb", "conf"))
         return self.rule.count(len(arrays["features"]), arrays.get("conf"))
+
+
+def open_images(img_dir: str | os.PathLike[str], *rule: Any, **options: Any) -> DetectFeatLmdb:
+    """As DetectFeatLmdb, but annotated boxes are all used, whatever the rule for detected ones."""
+    try:
+        return DetectFeatLmdb(img_dir, *rule, **options)
+    except InputError:
+        with suppress(InputError):
+            if (img_db := DetectFeatLmdb(img_dir, **asdict(ANNOTATED_RULE))).is_annotated:
+                return img_db
+        raise
 
 
 def open_any_layout(img_dir: Path) -> DetectFeatLmdb:
@@ -190,5 +209,5 @@ class ImageLmdbGroup:
     def __getitem__(self, path: str | os.PathLike[str]) -> DetectFeatLmdb:
         resolved = Path(path).resolve()
         if resolved not in self.path2imgdb:
-            self.path2imgdb[resolved] = DetectFeatLmdb(path, *self._options)
+            self.path2imgdb[resolved] = open_images(path, *self._options)
         return self.path2imgdb[resolved]

@@ -32,6 +32,11 @@ def json_stream(path: Path) -> Iterator[IO[bytes]]:
         ) from None
 
 
+def read_json(path: Path) -> Any:
+    with json_stream(path) as file:
+        return json.load(file)
+
+
 def read_json_map(path: Path, is_typed: bool = False) -> dict[str, Any]:
     """`is_typed` by a person, as a config is: then a repeated key is refused."""
 

@@ -31,13 +31,16 @@ class TxtTokLmdb:
     the dicts `id2len`, `txt2img` and `img2txts` are built only when asked for.
     """
 
+    lengths_file = "id2len.json"
+    extra_words, text_types = 0, 1  # beyond the tokenizer's, and in the type embedding
+
     def __init__(self, db_dir: str | os.PathLike[str], max_txt_len: int = 60) -> None:
         self.db_dir = Path(db_dir)
         self.max_txt_len = max_txt_len
         if not self.db_dir.is_dir():
             raise InputError(f"The text database {db_dir} is not a folder. Check the path.")
         check_finished(self.db_dir)
-        for name in ("data.mdb", "meta.json", "id2len.json"):
+        for name in ("data.mdb", "meta.json", self.lengths_file):
             if not (self.db_dir / name).is_file():
                 raise InputError(
                     f"{db_dir} is not a whole text database: {name} is missing. "
@@ -55,7 +58,7 @@ class TxtTokLmdb:
         self._read_lengths()
 
     def _read_lengths(self) -> None:
-        path = self.db_dir / "id2len.json"
+        path = self.db_dir / self.lengths_file
         self.caption_ids = StringTable()
         self.too_long = self.shortened = 0
         self._most_tokens: int | None = None
@@ -114,6 +117,17 @@ class TxtTokLmdb:
                 f"{self.caption_lens[index]}. That file is stale: rebuild the database."
             )
         return tokens
+
+    def text(self, id_: str) -> str:
+        """As it was written, or else as its tokens spell it."""
+        record = self[id_]
+        return str(
+            record.get("raw") or "".join(map(self.vocabulary.piece, record["input_ids"]))
+        ).strip()
+
+    def row_extras(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
+        """What a pretraining row of these ids (L,) carries beside them."""
+        return {}
 
     def combine_inputs(self, *id_lists: Iterable[int]) -> torch.Tensor:
         """CLS, then each list followed by SEP."""

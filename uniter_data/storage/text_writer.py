@@ -1,7 +1,9 @@
 """The writer of text databases."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +12,7 @@ import lz4.frame
 import msgpack
 
 from uniter_data.errors import InputError
-from uniter_data.storage.json_files import write_json
+from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.lmdb_store import LmdbWriter
 from uniter_data.storage.ownership import LMDB_FILES, TOKENIZER_FILES, FolderKind, Inputs
 from uniter_data.storage.staging import StagedFolder
@@ -24,6 +26,15 @@ _TEXT_DATABASE = FolderKind(
     stamped="meta.json",
     required="data.mdb",
 )
+_SIDE_FILES = "side_files"  # in meta.json: those of a task, which tells them from a user's own
+
+
+def _kind(folder: Path) -> FolderKind:
+    try:
+        names = [re.escape(str(n)) for n in read_json_map(folder / "meta.json")[_SIDE_FILES]]
+    except (InputError, KeyError, TypeError):
+        names = []
+    return replace(_TEXT_DATABASE, entries="|".join([_TEXT_DATABASE.entries, *names]))
 
 
 class TxtTokLmdbWriter:
@@ -38,12 +49,15 @@ class TxtTokLmdbWriter:
         meta: Mapping[str, Any] | None = None,
     ) -> None:
         self._vocabulary, self._meta = vocabulary, meta or {}
-        self._stage = StagedFolder(Path(db_dir), overwrite, kind=_TEXT_DATABASE, inputs=inputs)
+        self._stage = StagedFolder(Path(db_dir), overwrite, kind=_kind(Path(db_dir)), inputs=inputs)
         self._store = LmdbWriter(self._stage.path)
         self._id2len: dict[str, int] = {}
-        self._txt2img: dict[str, str] = {}
+        self._txt2img: dict[str, str | list[str]] = {}
+        self.side_files: Mapping[str, Any] = {}  # JSON by name; None leaves a usual one out
 
-    def add(self, id_: str, input_ids: list[int], img_fname: str, **fields: Any) -> None:
+    def add(
+        self, id_: str, input_ids: list[int], img_fname: str | list[str], **fields: Any
+    ) -> None:
         """`input_ids` are without CLS and SEP; `fields` are kept in the record."""
         if id_ in self._id2len:
             raise InputError(f"{self._stage.target}: two captions have the id {id_!r}. Rename one.")
@@ -51,6 +65,10 @@ class TxtTokLmdbWriter:
         self._store.put(id_, lz4.frame.compress(msgpack.packb(record)))
         self._id2len[id_] = len(input_ids)
         self._txt2img[id_] = img_fname
+
+    @property
+    def ids(self) -> Collection[str]:
+        return self._id2len.keys()
 
     def __len__(self) -> int:
         return len(self._id2len)
@@ -73,12 +91,17 @@ class TxtTokLmdbWriter:
         self._store.close()
         folder = self._stage.path
         img2txts: dict[str, list[str]] = {}
-        for id_, key in self._txt2img.items():
-            img2txts.setdefault(key, []).append(id_)
-        write_json(folder / "id2len.json", self._id2len, indent=None)
-        write_json(folder / "txt2img.json", self._txt2img, indent=None)
-        write_json(folder / "img2txts.json", img2txts, indent=None)
+        for id_, keys in self._txt2img.items():
+            for key in [keys] if isinstance(keys, str) else keys:
+                img2txts.setdefault(key, []).append(id_)
+        usual = {"id2len": self._id2len, "txt2img": self._txt2img, "img2txts": img2txts}
+        files = {f"{name}.json": content for name, content in usual.items()} | dict(self.side_files)
+        for name, content in files.items():
+            if content is not None:
+                write_json(folder / name, content, indent=None)
         meta = {"format_version": FORMAT_VERSION, **self._vocabulary.to_meta(), **self._meta}
+        if added := [name for name, content in self.side_files.items() if content is not None]:
+            meta[_SIDE_FILES] = added
         write_json(folder / "meta.json", meta)
         self._vocabulary.save_tokenizer(folder / TOKENIZER_FOLDER)
         self._stage.publish()

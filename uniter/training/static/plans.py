@@ -45,7 +45,7 @@ def plan_tasks(
     plans = {}
     for name, of_task in groupby(lambda pair: pair.task.name, pairs).items():
         datasets = [pair.dataset for pair in of_task]
-        surveys = [survey(dataset, budget) for dataset in datasets]
+        surveys = [survey(pair.dataset, budget, pair.by_count) for pair in of_task]
         requests = [Request(n, *sample) for n, s in enumerate(surveys) for sample in s.samples]
         requests.append(Request(0, requests[0].indices[:_TRIAL_EXAMPLES], requests[0].seed))
         loaded = load_batches(datasets, requests, ModelLimits.of(model), Compute(_CPU))

@@ -9,12 +9,12 @@ import numpy as np
 
 from uniter_data.batching.packing import Row
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, RowDataset, TxtTokDataset
+from uniter_data.datasets.downstream.items import CLS_ONLY
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_db import TxtTokLmdb
 
 UNLABELLED, UNKNOWN_LABEL = -1, -2
-_CLS_ONLY = np.array([0])
 
 
 def label_kind(txt_db: TxtTokLmdb) -> str:
@@ -80,7 +80,7 @@ class _WithTargets(TxtTokDataset):
 
     def row(self, index: int, seed: int) -> Row:
         ids, extras = self.framed(self.tokens(index)), self.targets.extras(index)
-        return Row(ids, self.regions(index), _CLS_ONLY, extras=extras)
+        return Row(ids, self.regions(index), CLS_ONLY, extras=extras)
 
     @property
     def label_digest(self) -> bytes:  # type: ignore[override]

@@ -57,9 +57,10 @@ class ItmDataset(DetectFeatTxtTokDataset):
         images = self._images(indices, seed)
         matches = (images == self.image_of[indices]).astype(np.int64)[:, None]
         outputs = None if self.aligns else _CLS_ONLY
+        texts = (self.framed(self.txt_db.tokens(index)) for index in indices.tolist())
         return [
-            Row(self.framed(self.txt_db.tokens(index)), self.image(image), outputs, match)
-            for index, image, match in zip(indices.tolist(), images.tolist(), matches)
+            Row(ids, self.image(image), outputs, match, extras=self.txt_db.row_extras(ids))
+            for ids, image, match in zip(texts, images.tolist(), matches)
         ]
 
     def __getitem__(self, index: Index) -> Item:

@@ -36,7 +36,8 @@ class _MaskedRegions(DetectFeatTxtTokDataset):
             input_ids = self.framed(self.tokens(index))
             targets = image.features if image.soft_labels is None else image.soft_labels
             outputs = len(input_ids) + np.flatnonzero(mask)
-            rows.append(Row(input_ids, image, outputs, targets[mask], region_mask=mask))
+            extras = self.txt_db.row_extras(input_ids)
+            rows.append(Row(input_ids, image, outputs, targets[mask], mask, extras))
         return rows
 
     def __getitem__(self, index: Index) -> Item:

@@ -23,9 +23,7 @@ class _MaskedCaptions(TxtTokDataset):
         captions = [self.tokens(index) for index in indices.tolist()]
         lens = np.array([len(caption) for caption in captions])
         tokens = np.fromiter(chain.from_iterable(captions), np.int64)
-        masked, labels = mask_tokens(
-            tokens, lens, indices, self.txt_db.v_range, self.txt_db.mask, self.mlm_prob, seed
-        )
+        masked, labels = self._masked(tokens, lens, indices, seed)
         firsts = starts(lens + 2)
         input_ids = np.full(len(tokens) + 2 * len(lens), self.txt_db.sep)
         input_ids[firsts] = self.txt_db.cls_
@@ -35,7 +33,7 @@ class _MaskedCaptions(TxtTokDataset):
         outputs, targets = concat_ranges(1, lens)[chosen], labels[chosen]
         text_cuts = [*firsts.tolist(), len(input_ids)]
         cuts = [*np.searchsorted(chosen, starts(lens)).tolist(), len(chosen)]
-        return [
+        rows = [
             Row(
                 input_ids[text_cuts[number] : text_cuts[number + 1]],
                 self.regions(index),
@@ -44,6 +42,23 @@ class _MaskedCaptions(TxtTokDataset):
             )
             for number, index in enumerate(indices.tolist())
         ]
+        for row in rows:
+            row.extras = self.txt_db.row_extras(row.input_ids)
+        return rows
+
+    def _masked(
+        self, tokens: np.ndarray, lens: np.ndarray, indices: np.ndarray, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `mask_tokens`. A SEP between the parts of a typed text is no word."""
+        db = self.txt_db
+        if db.text_types == 1:
+            return mask_tokens(tokens, lens, indices, db.v_range, db.mask, self.mlm_prob, seed)
+        is_word, masked, labels = tokens != db.sep, tokens.copy(), np.full_like(tokens, IGNORED)
+        words = np.add.reduceat(is_word, starts(lens), dtype=np.int64)
+        masked[is_word], labels[is_word] = mask_tokens(
+            tokens[is_word], words, indices, db.v_range, db.mask, self.mlm_prob, seed
+        )
+        return masked, labels
 
     def __getitem__(self, index: Index) -> Item:
         position, seed = self._split_index(index)

@@ -1,0 +1,1 @@
+"""The heads, losses and model classes of UNITER's six downstream tasks."""

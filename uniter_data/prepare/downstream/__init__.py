@@ -1,0 +1,1 @@
+"""Readers of the published formats of UNITER's six downstream tasks."""
