@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    downstream,
     evaluation,
     gpu,
     kernels,
@@ -31,6 +32,9 @@ BENCHMARKS = {
     "base": training.base,
     "loading": loading.run,
     "eval": evaluation.run,
+    "vqa": downstream.vqa,
+    "retrieval": downstream.retrieval,
+    "retrieval_memory": downstream.retrieval_memory,
     "memory": memory.run,
     "operators": operators.run,
     "scale": scale.run,

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from uniter.cli.main import main
 from uniter_data.storage.json_files import read_json_map
@@ -23,33 +24,37 @@ RECIPE = ["--epochs=20", "--learning_rate=1e-3", "--dropout=0", "--train_batch_s
 SEEDS = (1, 2, 3)
 
 
-def _command(*args: object) -> None:
+def command(*args: object) -> None:
     with redirect_stdout(io.StringIO()):
         if status := main(list(map(str, args))):
             raise SystemExit(status)
+
+
+def over_seeds(name: str, keys: list[Any], folder: Path, *metrics: str) -> None:
+    """Prints each condition's mean and range on the test data."""
+    found: dict[str, list[float]] = {}
+    for seed in SEEDS:
+        output = folder / f"{name} {seed}"
+        command("finetune", "--seed", seed, "--output_dir", output, "--n_workers=0", *keys)
+        for condition, figures in read_json_map(output / "test/metrics.json")["conditions"].items():
+            for metric in metrics:
+                found.setdefault(f"{condition} {metric}", []).append(figures[metric])
+    shown = (f"{c} {fmean(a):.1%} ({min(a):.1%} to {max(a):.1%})" for c, a in found.items())
+    print(f"{name}: {'; '.join(shown)}", flush=True)
 
 
 def run(train_table: str, dev_table: str, *flags: str) -> None:
     """A tenth of the training images picks the checkpoint, so that dev has no say in it."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, prepare = Path(scratch), ["prepare-task", "classify", "--img_db", IMAGES]
-        _command(*prepare, train_table, "--output_dir", folder / "train", "--val_fraction", 0.1)
-        _command(*prepare, dev_table, "--output_dir", folder / "dev")
+        command(*prepare, train_table, "--output_dir", folder / "train", "--val_fraction", 0.1)
+        command(*prepare, dev_table, "--output_dir", folder / "dev")
         data = ["--train_txt_db", folder / "train", "--val_txt_db", folder / "train_val"]
-        data += ["--test_txt_db", folder / "dev", "--train_img_db", IMAGES, "--n_workers", "0"]
+        data += ["--test_txt_db", folder / "dev", "--train_img_db", IMAGES]
         for name, start in STARTS.items():
-            found: dict[str, list[float]] = {}
-            for seed in SEEDS:
-                output = folder / f"{name} {seed}"
-                keys = ["--task", "classify", "--seed", seed, "--output_dir", output]
-                _command("finetune", *keys, *data, *start, *RECIPE, *flags)
-                conditions = read_json_map(output / "test/metrics.json")["conditions"]
-                for condition, metrics in conditions.items():
-                    found.setdefault(condition, []).append(metrics["accuracy"])
-            figures = (
-                f"{c} {fmean(a):.1%} ({min(a):.1%} to {max(a):.1%})" for c, a in found.items()
+            over_seeds(
+                name, ["--task=classify", *data, *start, *RECIPE, *flags], folder, "accuracy"
             )
-            print(f"{name}: {'; '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The peer: UNITER's embeddings and head around transformers' BertEncoder with SDPA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from uniter_data import Batch, RowDataset, mlm_collate
 from uniter_model import UniterConfig
 from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings
 from uniter_model.heads import WordHead
+
+Collate = Callable[[Sequence[tuple]], Batch]
 
 
 class Peer(nn.Module):
@@ -60,9 +62,14 @@ class Peer(nn.Module):
 
 class PeerTrainer:
     def __init__(
-        self, config: UniterConfig, img_dim: int, compute: Compute, compiled: bool = False
+        self,
+        config: UniterConfig,
+        img_dim: int,
+        compute: Compute,
+        compiled: bool = False,
+        kind: type[Peer] = Peer,
     ) -> None:
-        self.model, self._compute = Peer(config, img_dim).to(compute.device), compute
+        self.model, self._compute = kind(config, img_dim).to(compute.device), compute
         if compiled:
             self.model.encoder.compile()
         self.optimizer = torch.optim.AdamW(
@@ -79,7 +86,9 @@ class PeerTrainer:
             self.optimizer.zero_grad()
 
 
-def padded_batch(dataset: RowDataset, request: Request, compute: Compute) -> Batch:
+def padded_batch(
+    dataset: RowDataset, request: Request, compute: Compute, collate: Collate = mlm_collate
+) -> Batch:
     """The same examples and masks as ours, padded and on the device."""
     items = [dataset[index, request.seed] for index in request.indices.tolist()]
-    return to_device(mlm_collate(items), compute.device)
+    return to_device(collate(items), compute.device)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from benchmarks.measure import seconds_of
 from benchmarks.peer import PeerTrainer
@@ -18,17 +19,18 @@ class PeerProcess(ProcessPoolExecutor):
         super().__init__(1, multiprocessing.get_context("spawn"))
         self.submit(int).result()
 
-    def build(self, config: UniterConfig, img_dim: int, compute: Compute) -> None:
-        self.submit(_build, config, img_dim, compute).result()
+    def build(self, config: UniterConfig, img_dim: int, compute: Compute, *more: Any) -> None:
+        """With PeerTrainer's arguments."""
+        self.submit(_build, config, img_dim, compute, *more).result()
 
     def seconds_to_train(self, batches: list[Batch]) -> float:
         """Handing the batches over is not counted."""
         return self.submit(_train, batches).result()
 
 
-def _build(config: UniterConfig, img_dim: int, compute: Compute) -> None:
+def _build(*arguments: Any) -> None:
     global _trainer
-    _trainer = PeerTrainer(config, img_dim, compute)
+    _trainer = PeerTrainer(*arguments)
 
 
 def _train(shared: list[Batch]) -> float:

@@ -6,14 +6,14 @@ from statistics import median
 
 from benchmarks.data import databases, mlm_config
 from benchmarks.measure import Setting, ratio, seconds_of
-from benchmarks.peer import PeerTrainer, padded_batch
+from benchmarks.peer import Collate, PeerTrainer, padded_batch
 from benchmarks.peer_process import PeerProcess
 from uniter.config.schema import TrainingConfig
 from uniter.engines.base import Engine
 from uniter.execution.loader import checked
 from uniter.training.pretrain import build_trainer
 from uniter.training.throughput import Throughput
-from uniter_data import Batch
+from uniter_data import Batch, mlm_collate
 
 Timer = Callable[[list[Batch]], float]
 
@@ -21,7 +21,10 @@ Timer = Callable[[list[Batch]], float]
 class Ours:
     """The real trainer, a few updates at a time."""
 
-    def __init__(self, config: TrainingConfig, engine: Engine | None = None) -> None:
+    def __init__(
+        self, config: TrainingConfig, engine: Engine | None = None, collate: Collate = mlm_collate
+    ) -> None:
+        self._collate = collate
         self.trainer = build_trainer(config, engine or Engine(), None)
         self._updates = self.trainer.updates()
         self._throughput = Throughput(self.trainer.model, self.trainer.engine, self.trainer.compute)
@@ -41,7 +44,10 @@ class Ours:
 
     def same_batches_padded(self, most: int | None = None) -> list[Batch]:
         compute = self.trainer.compute
-        return [padded_batch(u.pair.dataset, u.requests[0], compute) for u in self.done[:most]]
+        return [
+            padded_batch(u.pair.dataset, u.requests[0], compute, self._collate)
+            for u in self.done[:most]
+        ]
 
     def close(self) -> None:
         """Ends the loader's workers."""
@@ -67,16 +73,16 @@ def _on_cpu(setting: Setting, size: str, budget: int) -> list[str]:
         apart.build(ours.trainer.model.config, ours.trainer.model.img_dim, ours.trainer.compute)
         peers = {
             "the peer": apart.seconds_to_train,
-            "the peer when it is given our allocator settings": _timed(ours.peer()),
+            "the peer when it is given our allocator settings": timed(ours.peer()),
         }
-        return _compare(ours, peers, updates=1, warm_ups=2, repeats=setting.repeats)
+        return compare(ours, peers, updates=1, warm_ups=2, repeats=setting.repeats)
 
 
-def _timed(peer: PeerTrainer) -> Timer:
+def timed(peer: PeerTrainer) -> Timer:
     return lambda batches: seconds_of(lambda: peer.train(batches))
 
 
-def _compare(
+def compare(
     ours: Ours, peers: dict[str, Timer], updates: int, warm_ups: int, repeats: int
 ) -> list[str]:
     rounds = []

@@ -93,8 +93,8 @@ class Nlvr2AttentionHead(Nlvr2Head):
         states, is_real = padded_runs(
             uniter.encode(batch), run_starts(lens), lens, batch["max_row_len"]
         )
-        bias = torch.where(is_real, 0.0, -torch.inf)
-        bias[:, 0] = 0  # an empty row must see something, or its softmax is NaN
+        # An empty row must see something, or its softmax is NaN.
+        bias = torch.where(is_real | (lens == 0)[:, None], 0.0, -torch.inf)
         left, right = states[0::2], states[1::2]
         attended = [self.attn1(left, right, bias[1::2]), self.attn2(right, left, bias[0::2])]
         state_p, weight_p = (p * self.training for p in self._dropout_probs)

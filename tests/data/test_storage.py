@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import pickle
@@ -262,3 +263,10 @@ def test_a_newer_format_is_refused(tmp_path):
     write_json(meta, {**read_json(meta), "format_version": 99})
     with pytest.raises(InputError, match="Upgrade"):
         TxtTokLmdb(tmp_path / "db")
+
+
+def test_regions_outlive_their_database_object(tmp_path):
+    arrays = image_arrays(3)
+    regions = DetectFeatLmdb(write_images(tmp_path / "img", {"a.npz": arrays})).regions("a.npz")
+    gc.collect()
+    assert (regions.features == arrays["features"]).all()

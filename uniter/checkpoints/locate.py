@@ -39,6 +39,10 @@ class Checkpoint:
         untrained = self.description.untrained
         return {name: w for name, w in self.weights.items() if part_of(name) not in untrained}
 
+    @property
+    def untrained_weights(self) -> State:
+        return {name: self.weights[name] for name in self.weights.keys() - self.trained_weights}
+
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     """A run folder, a checkpoint's folder, a weights file, or a BERT or model on the hub."""

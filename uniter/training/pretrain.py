@@ -62,6 +62,9 @@ def _train_with_these_ranks(
         trainer = build_trainer(config, engine, start)
         for doubt in trainer.data.doubts(start) if engine.is_main else ():
             warn(doubt)
+        if start is not None and past.checkpoint is not None:
+            # Idle heads are drawn anew, and come out otherwise once an embedding has grown.
+            trainer.model.load_state_dict(start.untrained_weights, strict=False)
         del start  # it holds a second copy of the weights
         settings = engine.on_main(lambda: declared | _settings_of_data(trainer))
         engine.on_main(lambda: folder.check_same_settings(past, settings))

@@ -115,7 +115,7 @@ class DetectFeatLmdb:
 
     def arrays(self, key: str, needed: Collection[str] | None = None) -> Arrays:
         """The record's arrays, uncut. Those outside `needed` may be left out."""
-        record = self.store.get(key)
+        record = self.store.get_lasting(key)
         if record is None:
             raise MissingRecordError(f"{self.img_dir} has no image {key!r}. Check the key.")
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from uniter_data.errors import InputError, check_readable
 
@@ -71,6 +72,12 @@ def _shared_handle(folder: Path) -> _Handle:
     return handle
 
 
+class _MappedBytes(np.ndarray):
+    """Keeps its file mapped for as long as any view of it lives."""
+
+    handle: _Handle | None
+
+
 class LmdbReader:
     """A read-only LMDB that survives fork, pickling and being opened twice."""
 
@@ -93,6 +100,14 @@ class LmdbReader:
         # A cursor finds the key without paging in its value.
         encoded = key.encode()
         return 0 < len(encoded) <= MAX_KEY_BYTES and self._open().txn.cursor().set_key(encoded)
+
+    def get_lasting(self, key: str) -> memoryview | None:
+        """As `get`, for a view that may outlive this reader."""
+        if (record := self.get(key)) is None:
+            return None
+        mapped = _MappedBytes(len(record), np.uint8, record)  # numpy would see through a `view`
+        mapped.handle = self._handle
+        return mapped.data
 
     def get(self, key: str) -> memoryview | None:
         """A view on the mapped file, valid while this reader lives."""

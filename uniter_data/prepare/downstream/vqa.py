@@ -125,7 +125,7 @@ class VqaFiles:
         for count, what in (
             (len(self._answers) - answered, "annotations have no question, and are not used"),
             (questions - answered if answered else 0, "questions have no annotation"),
-            (unlisted, "questions have no answer that is in the list, and will score 0"),
+            (unlisted, "questions have no listed answer, and score 0 with this list"),
         ):
             yield from [Notice(f"{count:,} {what}.")] * (count > 0)
 
