@@ -257,3 +257,12 @@ def test_vcr_from_photographs(cli, prepare, refused, formats, bert_vocabulary, t
     assert "has 4 boxes" in refused(
         "prepare-task", "vcr", fewer, *both, "--output_dir", tmp_path / "x"
     )
+
+
+@pytest.mark.parametrize("spelled", [float, str])
+def test_cocos_numbers_as_converters_write_them(prepare, formats, tmp_path, spelled):
+    refs, clean = (formats / "refcoco_layout" / name for name in ("refs(unc).p", "instances.json"))
+    expected = prepare("referring", refs, clean, "--split", "train")
+    converted = json.loads(clean.read_text(), parse_int=spelled, parse_float=spelled)
+    converted = write_json(tmp_path / "instances.json", converted)
+    assert prepare("referring", refs, converted, "--split", "train") == expected

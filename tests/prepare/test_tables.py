@@ -61,6 +61,9 @@ VARIANTS = {
         [(n, text, "x", image, "") for n, (image, text) in enumerate(ROWS)],
         ("", "comment", "comment_number", "image_name", ""),
     ),
+    "a last column without a name": written(
+        [(*row, n) for n, row in enumerate(ROWS)], ("image", "caption", "")
+    ),
     "jsonl": json_lines(ROWS),
     "jsonl case": "\n"
     + json_lines(ROWS[:2], ("Image", "Sentence"))
@@ -85,6 +88,8 @@ def test_every_way_of_saving_gives_the_same_rows(read, name, mark, newline):
         ("image_name| n| comment\na.jpg| 0| A dog , running\n", ["A dog , running"]),
         ('image | caption\na.jpg | "x | y" \n', ["x | y"]),
         ("image,caption\na.jpg,A dog, running, fast\n", ["A dog, running, fast"]),
+        ("image,caption,\na.jpg,A dog, running\n", ["A dog, running"]),
+        ("image,caption,\na.jpg,A dog,0\nb.jpg,A cat,1\n", ["A dog", "A cat"]),
         ('image,caption\na.jpg,"5 inch\nb.jpg,a 6"\nc.jpg,x\n', ['"5 inch', 'a 6"', "x"]),
         ('image\tcaption\na\t"open\nb\tclosed"\nc\t"Title"\n', ['"open', 'closed"', '"Title"']),
         ('image,caption\na.jpg,"He said \\"hi\\", twice"\n', ['He said "hi", twice']),

@@ -1,6 +1,7 @@
 """Lines of separated cells as records: finding the header, and accounting for every line."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -125,7 +126,8 @@ def open_grid(
     place, separator, header = max(
         (option for option in best if option[0] == best[0][0]), key=lambda option: len(option[2])
     )
-    while len(header) > 2 and not header[-1]:
+    below = head[place + 1 :]
+    while len(header) > 2 and not (header[-1] or _is_filled(len(header) - 1, below, separator)):
         header.pop()
     ends_in_text = any(c.is_text and header[-1] in c.candidates(header) for c in columns)
     grid = Grid(file, separator, header, place, header, ends_in_text, columns)
@@ -136,6 +138,15 @@ def open_grid(
         others = [name for name in filled_sheets(file.path) if name != file.sheet]
         kind = f"the sheet {file.sheet!r}" + f" (not {', '.join(map(repr, others))})" * bool(others)
     return RecordSource(kind, grid.events, header)
+
+
+def _is_filled(column: int, lines: Sequence[str], delimiter: str) -> bool:
+    """Whether a column without a name is one, and not padding or the rest of a split sentence."""
+    rows = []
+    with suppress(LongCellError):  # reading the rows reports it
+        rows = [row for _, row in splitter(delimiter).records(enumerate(lines)) if any(row)]
+    whole = rows[:-1] if len(rows) > 2 else rows  # the lines may end inside a cell
+    return bool(whole) and all(column < len(row) and row[column][:1].strip() for row in whole)
 
 
 def with_sheet(file: TextFile, columns: Sequence[Column]) -> TextFile:

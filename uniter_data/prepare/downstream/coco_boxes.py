@@ -1,6 +1,7 @@
 """COCO's instances.json: each image's annotated boxes, in the order of its regions."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from uniter_data.files.lines import TextFile
 ORDER_KEY = "iid_to_ann_ids"
 _IMAGE_FIELDS = ("id", "file_name", "width", "height")
 _BOX_FIELDS = ("id", "area", "bbox", "image_id", "category_id", "iscrowd")
+_NUMBERS = ("id", "image_id", "width", "height")
 
 
 def top_keys(file: TextFile) -> Iterator[str]:
@@ -34,13 +36,13 @@ class Instances:
 def read_instances(file: TextFile, order: Path | None = None) -> Instances:
     """Without a file that gives the `order`, it is that of the annotations."""
     images: dict[int, dict[str, Any]] = {}
-    for number, image in enumerate(json_objects(file, "images.item"), 1):
+    for number, image in enumerate(map(_with_numbers, json_objects(file, "images.item")), 1):
         own: dict[str, Any] = {name: image.get(name) for name in _IMAGE_FIELDS} | {"ann_ids": []}
         if not (_is_id(own["id"]) and _are_numbers([own["width"], own["height"]], least=1)):
             raise InputError(f"{file}, image {number} needs a whole id, a width and a height.")
         images[own["id"]] = own
     annotations = {}
-    for number, box in enumerate(json_objects(file, "annotations.item"), 1):
+    for number, box in enumerate(map(_with_numbers, json_objects(file, "annotations.item")), 1):
         is_whole = _is_id(box.get("id")) and _is_id(box.get("image_id"))
         if not (is_whole and _are_numbers(box.get("bbox")) and len(box["bbox"]) == 4):
             raise InputError(f"{file}, annotation {number} needs an id, an image_id and a bbox.")
@@ -70,6 +72,21 @@ def _reorder(images: dict[int, dict[str, Any]], order: Path, instances: TextFile
                 "the files of one data set."
             )
         image["ann_ids"] = ids
+
+
+def _with_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """Converters from other formats write "640" and 7.0 for COCO's numbers."""
+    mended = {name: _number(fields[name]) for name in _NUMBERS if name in fields}
+    if isinstance(box := fields.get("bbox"), list):
+        mended["bbox"] = [_number(side) if isinstance(side, str) else side for side in box]
+    return fields | mended
+
+
+def _number(value: Any) -> Any:
+    with suppress(ValueError):
+        if isinstance(value, str):
+            value = int(value) if value.isdecimal() else float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_id(value: Any) -> bool:
