@@ -102,8 +102,10 @@ def test_several_labels_and_numbers(cli, questions, trained, tmp_path, flag, lab
     assert metrics["conditions"]["shuffled"]["gain"]["interval"][0] > 0
 
 
-def test_ranks_static_shapes_and_mixed_precision(horovod, cli, questions, tmp_path):
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_ranks_static_shapes_and_mixed_precision(horovod, cli, questions, tmp_path, optim):
     keys = {"dropout": 0, "batches_per_update": 2, "lr_mul": 3, "freeze": "embeddings"}
+    keys["optim"] = optim
     cli("finetune", "--config", questions.config(tmp_path / "one", **keys))
     two = questions.config(tmp_path / "two", static_shapes=True, **keys)
     printed = launch("horovodrun", 2, FINETUNE, "--config", two).stdout

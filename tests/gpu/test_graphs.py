@@ -51,8 +51,9 @@ def same_as_plain(cli, make_uneven, tmp_path):
         {},
         {"tasks": ["caption", "blind_mlm"], "pool_unseen_tokens": True},
         {"tasks": ["itm", "mrc"], "itm_ot_lambda": 0, "optim": "adamax"},
+        {"optim": "muon", "embedding_lr_mul": 2, "decay": "wsd"},
     ],
-    ids=["objectives", "captions", "adamax"],
+    ids=["objectives", "captions", "adamax", "muon"],
 )
 def test_replayed_updates_equal_plain_ones(same_as_plain, tmp_path, options):
     printed = same_as_plain(**options)
@@ -118,11 +119,12 @@ def test_dropout_follows_the_batchs_seed_through_a_resume(cli, make_uneven, tmp_
         assert found == pytest.approx(expected, rel=100 * RESUMED)
 
 
-def test_a_replayed_overflow_is_skipped(make_uneven):
-    config = load_config(make_uneven(tasks=["mlm"], static_shapes=True, precision="fp16"))
-    trainer = build_trainer(config, Engine(), None)
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_a_replayed_overflow_is_skipped(make_uneven, optim):
+    config = make_uneven(tasks=["mlm"], static_shapes=True, precision="fp16", optim=optim)
+    trainer = build_trainer(load_config(config), Engine(), None)
     scaler, updates = trainer.stepper.optimizer.scaler, trainer.updates()
-    weight, moves = trainer.model.word_head.bias, []
+    weight, moves = trainer.model.word_head.transform.dense.weight, []
     for scale in (None, 64.0, 64.0, 1e30, 64.0):
         if scale:
             scaler.update(scale)
@@ -130,11 +132,13 @@ def test_a_replayed_overflow_is_skipped(make_uneven):
         trainer.train_step(*next(updates)[:2], stop=False)
         moves.append(not torch.equal(weight, before))
         assert scale != 1e30 or scaler.get_scale() == pytest.approx(5e29)
-    assert moves[1:] == [True, True, False, True]
+    assert moves[1:] == [True, True, False, True] and weight.isfinite().all()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_an_update_reads_nothing_back_and_has_one_shape(make_uneven, monkeypatch, precision):
+@pytest.mark.parametrize(
+    ("precision", "optim"), [("bf16", "adamw"), ("fp16", "adamw"), ("fp16", "muon")]
+)
+def test_an_update_reads_nothing_back_and_has_one_shape(make_uneven, monkeypatch, precision, optim):
     """From Python, as when it is captured, each round of a stage issues the very same calls."""
     rounds, real_run = {}, Stages.run
 
@@ -146,7 +150,7 @@ def test_an_update_reads_nothing_back_and_has_one_shape(make_uneven, monkeypatch
     monkeypatch.setattr(Stages, "prepare", lambda stages: None)
     monkeypatch.setattr(Stages, "run", logged_run)
     tasks = [*OBJECTIVES, "mrc", "blind_mlm", "caption"]
-    options = {"dropout": 0.1, "precision": precision, "num_train_steps": 60}
+    options = {"dropout": 0.1, "precision": precision, "optim": optim, "num_train_steps": 60}
     config = load_config(make_uneven(tasks=tasks, static_shapes=True, **options))
     trainer, seen = build_trainer(config, Engine(), None), set()
     for update, batches, _ in trainer.updates():

@@ -133,7 +133,11 @@ def _missing_part(folder: Path) -> str | None:
 def checkpoints_of(run: Path) -> list[Path]:
     """Oldest first."""
     found = [p for p in (run / CHECKPOINTS).glob("step_*") if re.fullmatch(r"step_\d+", p.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+    return sorted(found, key=step_of)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
 
 
 def ranked(folders: Sequence[Path], key: str, highest_first: bool = False) -> list[Path]:
@@ -146,12 +150,12 @@ def ranked(folders: Sequence[Path], key: str, highest_first: bool = False) -> li
     return sorted(values, key=values.__getitem__, reverse=highest_first)
 
 
-def prune(run: Path, keep: int) -> None:
-    """Remove all but the newest `keep` whole checkpoints and the one that validated best."""
+def prune(run: Path, keep: int, kept_step: int | None = None) -> None:
+    """Remove all but the newest `keep` whole checkpoints, the best, and that of `kept_step`."""
     whole = [folder for folder in checkpoints_of(run) if _missing_part(folder) is None]
     best = next(iter(ranked(whole, "score", True) or ranked(whole, "val_loss")), None)
     for folder in whole[:-keep] if keep > 0 else []:
-        if folder == best:
+        if folder == best or step_of(folder) == kept_step:
             continue
         if stranger := _CHECKPOINT.stranger_in(folder):
             warn(f"{folder} is kept, as it holds {stranger.name}. Move that out to have it pruned.")

@@ -19,8 +19,9 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument(*spellings, help=help.replace("%", "%%"), **options)
 
-    def checkpoint_flags(self) -> None:
-        self.flag("checkpoint", "a run folder, a checkpoint's folder or a .pt file", required=True)
+    def checkpoint_flags(self, several: bool = False) -> None:
+        help = "a run folder, a checkpoint's folder or a .pt file" + "; one for each seed" * several
+        self.flag("checkpoint", help, required=True, nargs="+" if several else None)
         self.flag("model_config", "for a .pt file: a BERT config file, or a size such as base")
 
     def evaluation_flags(self) -> None:

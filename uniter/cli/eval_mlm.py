@@ -7,10 +7,10 @@ from uniter.cli.arguments import Parser, evaluation_options
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.checkpoint_flags()
+    parser.checkpoint_flags(several=True)
     parser.flag("txt_db", "the text database", type=Path, required=True)
     parser.flag("img_db", "the image database; without it, only blind", type=Path)
-    parser.flag("blind_checkpoint", "a model trained on text alone, as the control")
+    parser.flag("blind_checkpoint", "controls trained on text alone, one for each seed", nargs="+")
     parser.flag("image_dir", "the photographs, to show in the report", type=Path)
     parser.flag("no_shuffled", "leave out the shuffled condition", action="store_true")
     parser.evaluation_flags()

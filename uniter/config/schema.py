@@ -21,7 +21,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Strings = Annotated[list[str], BeforeValidator(_as_list)]
 AnyCase = BeforeValidator(_lower)
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-OptimizerName = Literal["adamw", "adam", "adamax", "fused_adam", "fused_lamb"]
+OptimizerName = Literal["adamw", "adam", "adamax", "muon", "fused_adam", "fused_lamb"]
+Decay = Literal["linear", "cosine", "wsd", "constant"]
 
 
 def key(help: str, default: Any = MISSING, factory: Any = MISSING, neutral: bool = False) -> Any:
@@ -72,9 +73,15 @@ class TrainingConfig:
 
     optim: Annotated[OptimizerName, AnyCase] = key("the optimizer", "adamw")
     learning_rate: NonNegative = key("the peak learning rate", 5e-5)
-    decay: Annotated[Literal["linear"], AnyCase] = key("the schedule after warm-up", "linear")
+    decay: Annotated[Decay, AnyCase] = key("after warm-up: linear, cosine, wsd, constant", "linear")
+    decay_share: Probability = key("under wsd, the share of the run that decays", 0.2)
+    branch_from: str | None = key("under wsd, another run's checkpoint to decay from", None)
+    muon_precision: Annotated[Literal["fp32", "bf16"], AnyCase] = key(
+        "of Muon's orthogonalising", "fp32"
+    )
     betas: tuple[BelowOne, BelowOne] = key("Adam's betas", (0.9, 0.98))
     lr_mul: NonNegative = key("multiplies the rate of a task's own head", 1.0)
+    embedding_lr_mul: NonNegative = key("multiplies the rate of the word embeddings", 1.0)
     freeze: Strings = key("patterns of parameters that are not trained", factory=list)
     early_stopping: Count | None = key("stop after so many validations without a gain", None)
     weight_decay: NonNegative = key("not applied to biases or LayerNorm", 0.01)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uniter.evaluation.conditions import MEANINGS, MlmJob
+from uniter.evaluation.conditions import MEANINGS, MlmJob, listed
 from uniter.evaluation.highlights import SHOWN_WORDS, Highlights, ScoredCaption
 from uniter.evaluation.totals import metrics_table
 from uniter.reports.pages import box_percentages, thumbnail_url, write_page
@@ -41,7 +41,7 @@ def write_evaluation_report(
         job.output_dir,
         "evaluation.html",
         title="What the image contributes" if highlights.baseline else "Masked language modelling",
-        checkpoint=str(job.checkpoint),
+        checkpoint=", ".join(map(str, listed(job.checkpoint))),
         txt_db=str(job.txt_db),
         header=header,
         rows=rows,

@@ -25,10 +25,11 @@ class MlmResults(ExitStack):
     def __init__(self, job: MlmJob, conditions: Sequence[Condition], notes: Sequence[str]) -> None:
         super().__init__()
         self._job, self._notes = job, notes
-        self._names = [condition.name for condition in conditions]
+        self._runs = [condition.name for condition in conditions]
+        self._names = list(dict.fromkeys(self._runs))
         self._dataset = dataset = conditions[0].dataset
         self._sighted = dataset if isinstance(dataset, DetectFeatTxtTokDataset) else None
-        self._totals = Totals(self._names, self._sighted.image_of if self._sighted else None)
+        self._totals = Totals(self._runs, self._sighted.image_of if self._sighted else None)
         self._highlights = Highlights(self._names, dataset.txt_db.vocabulary, len(dataset))
         self._token = cache(dataset.txt_db.vocabulary.token)
         path = self.enter_context(staged_file(job.output_dir / "tokens.jsonl"))
@@ -43,6 +44,7 @@ class MlmResults(ExitStack):
                 "Run `uniter check` on the data, or use --precision fp32."
             )
         self._totals.add(chunk)
+        chunk = chunk.by_name(self._runs)
         self._highlights.add(chunk)
         self._tokens_file.writelines(
             json.dumps(line, ensure_ascii=False) + "\n" for line in self._token_lines(chunk)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from toolz import groupby
 from torch import Tensor
 
 from uniter.engines.base import Engine
@@ -32,6 +33,17 @@ class Chunk:
     nll: np.ndarray  # (C, T), in nats
     guesses: np.ndarray  # (C, T, GUESSES), best first
     probabilities: np.ndarray  # (C, T, GUESSES)
+
+    def by_name(self, names: Sequence[str]) -> "Chunk":
+        """With one condition for each name: the mean nll of its runs, and the first's guesses."""
+        runs = rows_by_name(names).values()
+        nll, firsts = np.stack([self.nll[rows].mean(0) for rows in runs]), [r[0] for r in runs]
+        guessed = self.guesses[firsts], self.probabilities[firsts]
+        return Chunk(self.first, self.lens, self.targets, nll, *guessed)
+
+
+def rows_by_name(names: Sequence[str]) -> dict[str, list[int]]:
+    return groupby(names.__getitem__, range(len(names)))
 
 
 @torch.no_grad()

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from uniter.evaluation.token_scores import Chunk
+from uniter.evaluation.token_scores import Chunk, rows_by_name
 
 RESAMPLES = 2000
+_SEED_DRAWS = 50  # for each resample, as Student's tails are long
 
 
 class Totals:
@@ -33,27 +34,37 @@ class Totals:
         self._top5 += hits.any(2).sum(1)
 
     def metrics(self) -> dict[str, dict[str, Any]]:
-        tokens = int(self._tokens.sum())
+        """Means over the runs that share a name."""
+        tokens, runs = int(self._tokens.sum()), rows_by_name(self._names)
         metrics: dict[str, dict[str, Any]] = {}
-        for number, name in enumerate(self._names):
-            nll = float(self._nll[number].sum()) / tokens
+        for name, rows in runs.items():
+            each = self._nll[rows].sum(1) / tokens
             metrics[name] = {
                 "tokens": tokens,
-                "nll": nll,
-                "perplexity": math.exp(min(nll, 700)),
-                "top1": float(self._top1[number]) / tokens,
-                "top5": float(self._top5[number]) / tokens,
+                "nll": float(each.mean()),
+                "perplexity": math.exp(min(each.mean(), 700)),
+                "top1": float(self._top1[rows].mean()) / tokens,
+                "top5": float(self._top5[rows].mean()) / tokens,
+                **({"nll_by_run": each.tolist()} if len(rows) > 1 else {}),
             }
-            if number and self._names[0] == "image":
-                saved_bits = (self._nll[number] - self._nll[0]) / math.log(2)
-                metrics[name]["gain"] = ratio_with_interval(saved_bits, self._tokens)
+            if name != "image" and "image" in runs:
+                own, other = (self._nll[r] / math.log(2) for r in (runs["image"], rows))
+                # A control's seed has nothing to do with a model's; the other conditions pair up.
+                sides = [own, other] if name == "control" else [other - own]
+                seeds = [side.sum(1) / tokens for side in sides]
+                saved_bits = other.mean(0) - own.mean(0)
+                metrics[name]["gain"] = ratio_with_interval(saved_bits, self._tokens, seeds)
         return metrics
 
 
-def ratio_with_interval(bits: np.ndarray, tokens: np.ndarray) -> dict[str, float | None]:
+def ratio_with_interval(
+    bits: np.ndarray, tokens: np.ndarray, seeds: Sequence[np.ndarray] = ()
+) -> dict[str, float | None]:
     """Σbits / Σtokens, with a 95% percentile bootstrap over images. Both: (images,).
 
     Images are resampled, not tokens, because the captions of one image are not independent.
+    Each of `seeds` has some runs' figures (runs,), whose mean's error is added from Student's t:
+    resampling three runs would understate it by more than half.
     """
     bits, tokens = bits[tokens > 0], tokens[tokens > 0]
     gain: dict[str, float | None] = {"bits_per_token": bits.sum() / tokens.sum()}
@@ -61,7 +72,10 @@ def ratio_with_interval(bits: np.ndarray, tokens: np.ndarray) -> dict[str, float
         return gain | {"low": None, "high": None}
     generator = np.random.default_rng(0)
     draws = (generator.integers(len(bits), size=len(bits)) for _ in range(RESAMPLES))
-    ratios = [bits[drawn].sum() / tokens[drawn].sum() for drawn in draws]
+    ratios = np.array([[bits[drawn].sum() / tokens[drawn].sum() for drawn in draws]])
+    for runs in (runs for runs in seeds if len(runs) > 1):
+        errors = generator.standard_t(len(runs) - 1, (_SEED_DRAWS, RESAMPLES))
+        ratios = ratios + errors * runs.std(ddof=1) / math.sqrt(len(runs))
     low, high = np.percentile(ratios, [2.5, 97.5]).tolist()
     return gain | {"low": low, "high": high}
 
@@ -79,6 +93,10 @@ def metrics_table(metrics: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], 
         [title, *(format(figures[key], spec) for figures in metrics.values())]
         for key, (title, spec) in formats.items()
     ]
+    if any(by_run := [figures.get("nll_by_run") for figures in metrics.values()]):
+        rows.insert(
+            2, ["its range", *(f"{min(r):.3f} to {max(r):.3f}" if r else "" for r in by_run)]
+        )
     gains = [figures.get("gain") for figures in metrics.values()]
     if any(gains):
         rows.append(

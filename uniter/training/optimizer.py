@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, clipping and loss scaling."""
+"""The optimizer, clipping and loss scaling."""
 
 import math
 from collections.abc import Mapping
@@ -12,16 +12,12 @@ from uniter.checkpoints.builder import TASK_HEADS
 from uniter.config.schema import TrainingConfig
 from uniter.execution.device import Compute
 from uniter.execution.graphs import Graphs, Stages
+from uniter.training.muon import Muon, is_hidden_matrix
+from uniter.training.schedule import learning_rate as learning_rate
+from uniter.training.schedule import rate_at
 from uniter_data import InputError
 
-_FINAL_RATE = 1e-8  # UNITER's rate where the linear decay reaches zero
-
-
-def learning_rate(step: int, peak: float, warmup: int, total: int) -> float:
-    """For update `step`, counted from 1."""
-    if step <= warmup:
-        return peak * step / warmup
-    return max(peak * (total - step) / (total - warmup), min(peak, _FINAL_RATE))
+_EMBEDDINGS = "uniter.embeddings.word_embeddings."
 
 
 class Optimizer:
@@ -36,38 +32,33 @@ class Optimizer:
     ) -> None:
         self._config = config
         self._parameters = dict(model.named_parameters())
-        # Biases and LayerNorm gains are the one-dimensional parameters.
-        kinds = {
-            p: (config.lr_mul if name.startswith(f"{TASK_HEADS}.") else 1, p.dim() > 1)
-            for name, p in self._parameters.items()
-        }
+        kinds = {p: _kind(name, p, config) for name, p in self._parameters.items()}
         groups = [
             {
-                "params": [p for p, kind in kinds.items() if kind == (factor, decays)],
+                "params": [p for p, kind in kinds.items() if kind == (factor, decays, muon)],
                 "weight_decay": config.weight_decay * decays,
                 "rate_factor": factor,
+                "muon": muon,
             }
-            for factor in dict.fromkeys([1, config.lr_mul])
-            for decays in (True, False)
-            if (factor, decays) in kinds.values()
+            for factor in dict.fromkeys([1, config.lr_mul, config.embedding_lr_mul])
+            for decays, muon in ((True, False), (False, False), (True, True))
+            if (factor, decays, muon) in kinds.values()
         ]
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
         # Only torch's fused optimizers take the rate, and skip an overflow, on the device.
-        is_fused = config.optim in ("adamw", "adam")
+        is_fused = config.optim in ("adamw", "adam", "muon")
         self._graphs = graphs if graphs and is_fused else Graphs()
         self._inner = _build(groups, config)
         dtype = torch.float32 if compute.is_gpu else torch.float64
         self._rates = {
             factor: torch.zeros((), dtype=dtype, device=compute.device) if is_fused else None
-            for factor, _ in kinds.values()
+            for factor, *_ in kinds.values()
         }
         self._stages: dict[tuple[tuple[int, int], ...], Stages] = {}
         self._norm = torch.zeros((), device=compute.device)
 
     def rate_at(self, step: int) -> float:
-        config = self._config
-        warmup = config.warmup_steps or 0
-        return learning_rate(step, config.learning_rate, warmup, config.num_train_steps)
+        return rate_at(step, self._config)
 
     def figures(self, step: int) -> dict[str, float]:
         """For the log. Reading the loss scale waits for the device."""
@@ -138,10 +129,21 @@ class Optimizer:
         self.scaler.load_state_dict(rest["scaler"])
 
 
+def _kind(name: str, parameter: Tensor, config: TrainingConfig) -> tuple[float, bool, bool]:
+    """Its factor on the rate, whether it decays, and whether Muon takes it."""
+    factors = {f"{TASK_HEADS}.": config.lr_mul, _EMBEDDINGS: config.embedding_lr_mul}
+    factor = next((factor for start, factor in factors.items() if name.startswith(start)), 1)
+    # Biases and LayerNorm gains are the one-dimensional parameters.
+    return factor, parameter.dim() > 1, config.optim == "muon" and is_hidden_matrix(name, parameter)
+
+
 def _build(groups: list[dict[str, Any]], config: TrainingConfig) -> Any:
     common: dict[str, Any] = {"lr": config.learning_rate, "betas": config.betas}
     if config.optim == "adamw":
         return torch.optim.AdamW(groups, eps=1e-6, fused=True, **common)
+    if config.optim == "muon":
+        dtype = torch.bfloat16 if config.muon_precision == "bf16" else torch.float32
+        return Muon(groups, dtype, eps=1e-6, **common)
     if config.optim == "adam":
         return torch.optim.Adam(groups, fused=True, **common)
     if config.optim == "adamax":

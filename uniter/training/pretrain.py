@@ -16,6 +16,7 @@ from uniter.execution.limits import ModelLimits
 from uniter.reports.pages import REPORT
 from uniter.terminal import say, warn
 from uniter.training.data import RunData
+from uniter.training.decay_restarts import starting_point
 from uniter.training.initial import build_model, model_config_of
 from uniter.training.report import write_training_report
 from uniter.training.run_folder import PastRun, RunFolder, fixed_settings
@@ -24,6 +25,11 @@ from uniter_data import InputError
 from uniter_model.kernels.choice import uses_triton
 
 WARMUP_SHARE = TrainingConfig.warmup_share
+_STEPS_UP = "the learning rate steps up to the longer schedule, which reaches zero at the new end."
+_WHEN_LENGTHENED = {
+    "wsd": "the run goes on from before its decay.",
+    "constant": "the learning rate stays as it is.",
+}
 
 
 def pretrain(
@@ -53,7 +59,7 @@ def _train_with_these_ranks(
     config: TrainingConfig, engine: Engine, config_file: Path | None
 ) -> Trainer:
     with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
-        past = engine.on_main(folder.inspect)
+        past = engine.on_main(lambda: starting_point(folder.inspect(), config))
         config = _with_warmup(config, past)
         declared = engine.on_main(lambda: fixed_settings(config, engine.world_size))
         engine.on_main(lambda: folder.check_same_settings(past, declared))
@@ -114,7 +120,8 @@ def _with_warmup(config: TrainingConfig, past: PastRun) -> TrainingConfig:
     if config.warmup_steps is not None:
         return config
     default = round(config.warmup_share * config.num_train_steps)
-    return replace(config, warmup_steps=past.outcome["warmup_steps"] if past.outcome else default)
+    earlier = past.outcome or past.trunk
+    return replace(config, warmup_steps=earlier["warmup_steps"] if earlier else default)
 
 
 def _settings_of_data(trainer: Trainer) -> dict[str, Any]:
@@ -134,9 +141,11 @@ def _announce(trainer: Trainer, past: PastRun) -> None:
         say(
             f"num_train_steps goes from {past.outcome['num_train_steps']} to "
             f"{config.num_train_steps}. The warm-up stays at {config.warmup_steps} updates, and "
-            "the learning rate steps up to the longer schedule, which reaches zero at the new end."
+            + _WHEN_LENGTHENED.get(config.decay, _STEPS_UP)
         )
-    if past.checkpoint is not None:
+    if past.trunk:
+        say(f"Branching from {past.checkpoint}, with a decay up to {config.num_train_steps}.")
+    elif past.checkpoint is not None:
         say(f"Resuming from {past.checkpoint}.")
     elif model.load_report is not None:
         say(f"Starting from {config.checkpoint}. {model.load_report}")

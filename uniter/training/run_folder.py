@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import IO, Any
 from uniter.checkpoints.folder import CHECKPOINTS, RECORD, checkpoints_of, damage
 from uniter.config.files import read_model_config
 from uniter.config.schema import TrainingConfig
-from uniter.terminal import warn
+from uniter.terminal import say, warn
 from uniter.training.metrics_log import read_metrics
+from uniter.training.schedule import decay_start
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.locks import lock
@@ -24,7 +25,16 @@ _LOG_SUFFIXES = (".log", ".out", ".err")
 _KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
 _BATCHES = "ranks × gradient_accumulation_steps"
 # For a run that is older than a key: the value that behaves as its release did.
-_BEFORE_THE_KEY = {"static_shapes": False, "lr_mul": 1.0, "freeze": [], "early_stopping": None}
+_BEFORE_THE_KEY = {
+    "static_shapes": False,
+    "lr_mul": 1.0,
+    "freeze": [],
+    "early_stopping": None,
+    "embedding_lr_mul": 1.0,
+    "branch_from": None,
+}
+DECAY_START = "decay_start"
+_MAY_DIFFER_IN_A_BRANCH = ("num_train_steps", "decay", "decay_share", "branch_from", DECAY_START)
 
 
 def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
@@ -44,6 +54,9 @@ def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
     settings["model_config"] = (
         config.model_config and read_model_config(config.model_config).to_dict()
     )
+    settings["branch_from"] = config.branch_from and os.path.normpath(config.branch_from)
+    if (start := decay_start(config)) is not None:
+        settings[DECAY_START] = start
     if config.early_stopping:  # which counts validations
         settings["early_stopping"] = f"{config.early_stopping} at valid_steps {config.valid_steps}"
     return settings
@@ -59,6 +72,8 @@ class PastRun:
     outcome: dict[str, Any] | None = None  # its fixed settings
     checkpoint: Path | None = None  # the newest whole one
     damaged: tuple[Path, ...] = ()  # newer than it
+    decayed: tuple[Path, ...] = ()  # newer too, from a decay that a longer run does not follow
+    trunk: dict[str, Any] | None = None  # the settings of the run that a new branch starts from
 
 
 class RunFolder:
@@ -93,18 +108,20 @@ class RunFolder:
         return PastRun(record["outcome"] if read_metrics(self.path) else None)
 
     def check_same_settings(self, past: PastRun, outcome: Mapping[str, Any]) -> None:
+        if past.trunk and (
+            differences := _differences(past.trunk, outcome, _MAY_DIFFER_IN_A_BRANCH)
+        ):
+            raise InputError(
+                f"{past.checkpoint} is from a run with other settings: {differences}. Restore them "
+                "to branch from it, or name it as checkpoint to take only its weights."
+            )
         if past.outcome is None:
             return
         before, now = past.outcome["num_train_steps"], outcome["num_train_steps"]
-        earlier = _BEFORE_THE_KEY | past.outcome
-        differences = [
-            _difference(key, earlier[key], value)
-            for key, value in outcome.items()
-            if earlier.get(key, value) != value and not (key == "num_train_steps" and now > before)
-        ]
-        if differences:
+        free = (DECAY_START, "num_train_steps") if now > before else (DECAY_START,)
+        if differences := _differences(past.outcome, outcome, free):
             raise InputError(
-                f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
+                f"{self.path} holds a run with other settings: {differences}. "
                 "Restore them to continue it, or choose another output_dir."
             )
 
@@ -121,8 +138,10 @@ class RunFolder:
                 )
         for folder in past.damaged:
             warn(f"{folder} is damaged ({damage(folder)}). Using the checkpoint before it.")
-            names = (f"{folder.name}{'.damaged' * times}" for times in count(1))
-            folder.rename(next(p for p in map(folder.with_name, names) if not p.exists()))
+            _set_aside(folder, ".damaged")
+        for folder in past.decayed:
+            kept = _set_aside(folder, ".decayed")
+            say(f"{folder} is from the earlier decay, and is kept as {kept}.")
         for entry in (self.path / CHECKPOINTS).glob(".step_*"):
             if re.fullmatch(r"\.step_\d+\.(partial|replaced|removed)", entry.name):
                 shutil.rmtree(entry)
@@ -152,6 +171,17 @@ class RunFolder:
         """A job's log and the config itself may be there before the run is."""
         is_config = self._config_file is not None and entry.resolve() == self._config_file.resolve()
         return not (entry.name.startswith(".") or entry.suffix in _LOG_SUFFIXES or is_config)
+
+
+def _set_aside(folder: Path, suffix: str) -> str:
+    names = (folder.name + suffix * times for times in count(1))
+    return folder.rename(next(p for p in map(folder.with_name, names) if not p.exists())).name
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> str:
+    earlier = _BEFORE_THE_KEY | dict(before)
+    changed = (key for key, value in now.items() if earlier.get(key, value) != value)
+    return "; ".join(_difference(key, earlier[key], now[key]) for key in changed if key not in free)
 
 
 def _difference(key: str, before: Any, now: Any) -> str:

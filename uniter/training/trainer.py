@@ -24,6 +24,7 @@ from uniter.training.agreement import Loaded
 from uniter.training.data import RunData
 from uniter.training.meter import Meter
 from uniter.training.metrics_log import Reporter
+from uniter.training.schedule import decay_start
 from uniter.training.signals import StopRequest
 from uniter.training.static.plans import plan_tasks
 from uniter.training.step import Stepper
@@ -108,6 +109,7 @@ class Trainer:
             self.step % (interval or total) == 0 or self.step == total
             for interval in (config.log_steps, config.valid_steps, config.save_steps)
         )
+        saves |= self.step == decay_start(config)  # a longer run goes on from here
         if logs or validates or saves or stop:
             self.meter.read_back()
         if logs:
@@ -206,6 +208,6 @@ class Trainer:
         def write() -> None:
             sync_log()
             write_checkpoint(folder, self.model, self.description, optimizer, state, weights)
-            prune(self.run, self.config.keep_checkpoints)
+            prune(self.run, self.config.keep_checkpoints, decay_start(self.config))
 
         self.writer.start(write)
