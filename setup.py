@@ -10,5 +10,5 @@ setup(
     + list(RENAMED)
     + [f"uniter_model.{name}" for name in find_packages("model")],
     package_dir={"uniter": "uniter", "uniter_data": "uniter_data", **RENAMED},
-    package_data={"": ["py.typed", "*.json", "*.html", "*.css"]},
+    package_data={"": ["py.typed", "*.json", "*.html", "*.css", "*.md"]},
 )

@@ -94,6 +94,6 @@ def write_puzzles(task: str, folder: Path) -> list[Any]:
             folder / "img",
         ),
         *("--train_txt_db", folder / "train", "--test_txt_db", folder / "dev"),
-        *("--train_batch_size=1024", "--learning_rate=2e-3", "--dropout=0"),
-        f"--num_train_steps={ {'nlvr2': 800, 'vcr': 1500}[task] }",
+        *("--train_batch_size=1024", "--learning_rate=4e-3", "--dropout=0"),
+        *("--optim=muon", "--num_train_steps=800"),
     ]

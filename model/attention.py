@@ -29,6 +29,10 @@ class KeyValueCache:
         self._held = [torch.cat(pair, dim=2) for pair in zip(self._held, added)] or list(added)
         return self._held
 
+    def select(self, rows: Tensor) -> None:
+        """rows: (N,), those to keep, in their new order."""
+        self._held = [held[rows] for held in self._held]
+
 
 class SelfAttention(nn.Module):
     """The three projections keep UNITER's names, and are multiplied as one matrix."""

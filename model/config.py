@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from uniter_model.errors import ModelError
 
+NORM_EPS = 1e-12
 _REQUIRED = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
@@ -25,6 +26,8 @@ class UniterConfig:
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     initializer_range: float = 0.02
+    # Not BERT's layer_norm_eps, which UNITER passes over in a config file, and so must we.
+    norm_eps: float = NORM_EPS
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -57,4 +60,5 @@ class UniterConfig:
             ) from None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """With only the keys that UNITER has, for a model that it could have built."""
+        return {k: v for k, v in asdict(self).items() if (k, v) != ("norm_eps", NORM_EPS)}

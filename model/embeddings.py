@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from uniter_model.config import UniterConfig
+from uniter_model.config import NORM_EPS, UniterConfig
 from uniter_model.kernels.linear import compute_dtype, linear
 
 BOX_FEATURES = 7
 
 
-def layer_norm(width: int) -> nn.LayerNorm:
-    return nn.LayerNorm(width, eps=1e-12)
+def layer_norm(width: int, eps: float = NORM_EPS) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=eps)
 
 
 class TextEmbeddings(nn.Module):
@@ -19,7 +19,7 @@ class TextEmbeddings(nn.Module):
         self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
-        self.LayerNorm = layer_norm(config.hidden_size)
+        self.LayerNorm = layer_norm(config.hidden_size, config.norm_eps)
 
     def forward(self, ids: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
         """ids, positions, types: (T,). Returns (T, H), before dropout."""

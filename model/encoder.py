@@ -26,7 +26,7 @@ class ResidualOutput(nn.Module):
         super().__init__()
         self.dropout_prob = config.hidden_dropout_prob
         self.dense = nn.Linear(input_width, config.hidden_size)
-        self.LayerNorm = layer_norm(config.hidden_size)
+        self.LayerNorm = layer_norm(config.hidden_size, config.norm_eps)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         """x: (N, input_width). residual: (N, H)."""

@@ -6,15 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uniter_model.config import NORM_EPS
 from uniter_model.embeddings import layer_norm
 from uniter_model.kernels.vocabulary_loss import vocabulary_logits, vocabulary_loss
 
 
 class _Transform(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.dense = nn.Linear(width, width)
-        self.LayerNorm = layer_norm(width)
+        self.LayerNorm = layer_norm(width, eps)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.LayerNorm(F.gelu(self.dense(hidden)))
@@ -23,10 +24,10 @@ class _Transform(nn.Module):
 class WordHead(nn.Module):
     """BERT's MLM head, whose decoder is the word embedding."""
 
-    def __init__(self, word_embeddings: nn.Embedding) -> None:
+    def __init__(self, word_embeddings: nn.Embedding, eps: float = NORM_EPS) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(word_embeddings.num_embeddings))
-        self.transform = _Transform(word_embeddings.embedding_dim)
+        self.transform = _Transform(word_embeddings.embedding_dim, eps)
         self.decoder = nn.ParameterDict({"weight": word_embeddings.weight})
         self.seen: Tensor | None
         self.register_buffer("seen", None, persistent=False)

@@ -29,7 +29,8 @@ class UniterForPretraining(nn.Module):
         super().__init__()
         self.config, self.img_dim, self.img_label_dim = config, img_dim, img_label_dim
         self.uniter = UniterModel(config, img_dim)
-        self.cls = nn.ModuleDict({"predictions": WordHead(self.uniter.embeddings.word_embeddings)})
+        words = self.uniter.embeddings.word_embeddings
+        self.cls = nn.ModuleDict({"predictions": WordHead(words, config.norm_eps)})
         self.feat_regress = FeatureHead(self.uniter.img_embeddings.img_linear)
         self.region_classifier = ClassHead(config.hidden_size, img_label_dim)
         self.itm_output = nn.Linear(config.hidden_size, 2)

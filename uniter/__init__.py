@@ -1,19 +1,26 @@
-"""Training and evaluation of UNITER-style models. `uniter.load` opens a trained one."""
+"""UNITER-style models: `pretrain` and `finetune` train one, and `load` opens one."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from uniter import moved as moved
 
 if TYPE_CHECKING:
     from uniter.inference.model import load
+    from uniter.runs import Run
+    from uniter.training.calls import finetune, pretrain
 
-__all__ = ["load"]
+__all__ = ["Run", "finetune", "load", "pretrain"]
+_HOMES = {
+    "Run": "runs",
+    "finetune": "training.calls",
+    "load": "inference.model",
+    "pretrain": "training.calls",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports torch only when `load` is used."""
-    if name == "load":
-        from uniter.inference.model import load
-
-        return load
+    """Imports torch only when one of these is used."""
+    if name in _HOMES:
+        return getattr(import_module(f"uniter.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'uniter' has no attribute {name!r}")

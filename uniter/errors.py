@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that cannot go on, through no mistake in its input."""
 
 
+class RunStopped(RunError):
+    """A signal has stopped a run that was started from Python. It is saved, and can go on."""
+
+
 EXPECTED_ERRORS = (InputError, ModelError, RunError, OSError)
 _PATH_MISTAKES = (
     FileNotFoundError,

@@ -16,6 +16,7 @@ from uniter.checkpoints.folder import (
     ranked,
 )
 from uniter.checkpoints.head_names import as_built
+from uniter.checkpoints.text_encoders import encoder_config, encoder_weights, is_text_encoder
 from uniter.terminal import warn
 from uniter_data import InputError, Vocabulary
 from uniter_data.hub import fetch_files
@@ -26,6 +27,7 @@ from uniter_model.weights import State, part_of
 EXPORTED_WEIGHTS = "model.pt"
 _WEIGHTS_FILES = (WEIGHTS, EXPORTED_WEIGHTS, "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Checkpoint:
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    """A run folder, a checkpoint's folder, a weights file, or a BERT or model on the hub."""
+    """A run folder, a checkpoint's folder, a weights file, or a name on the Hub."""
     path = Path(name).expanduser()
     if not path.exists():
         path = _download(str(name))
@@ -53,8 +55,7 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         is_ours = path.name in _WEIGHTS_FILES and (path.parent / CONFIG).is_file()
         if path.name == WEIGHTS:
             _check_weights(path.parent)
-        description = _describe(path.parent, str(name)) if is_ours else Description()
-        return _read(path, path, description)
+        return _read(path, path, str(name) if is_ours else None)
     if (path / CHECKPOINTS).is_dir():
         path = _best_or_newest(path)
     else:
@@ -65,24 +66,23 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
             f"{path} holds no checkpoint. Name a run folder, a folder with {WEIGHTS} and {CONFIG}, "
             "or a .pt file."
         )
-    return _read(path, file, _describe(path, str(name)))
+    return _read(path, file, str(name))
 
 
-def _read(path: Path, file: Path, description: Description) -> Checkpoint:
-    weights, description.tasks = as_built(read_weights(file), description.tasks, file)
-    return Checkpoint(path, weights, description)
-
-
-def _describe(folder: Path, name: str) -> Description:
-    model_type = read_json_map(folder / CONFIG).get("model_type", "bert")
-    if model_type != "bert":
-        raise InputError(f"{name} is a {model_type} model. Name a BERT or UNITER checkpoint.")
-    description = Description.read(folder)
-    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "vocab.txt").exists()
-    if description.vocabulary is None and has_tokenizer:
+def _read(path: Path, file: Path, name: str | None) -> Checkpoint:
+    """`name` is None for a file that has no config beside it."""
+    folder, description = file.parent, Description()
+    values = read_json_map(folder / CONFIG) if name else {}
+    if is_text_encoder(values):
+        description.config = encoder_config(values, str(name))
+        weights = encoder_weights(values, read_weights(file))
+    else:
+        description, weights = Description.read(folder) if name else description, read_weights(file)
+    if name and not description.vocabulary and any((folder / f).exists() for f in _VOCABULARIES):
         description.vocabulary = Vocabulary.load(folder)
         description.vocabulary.name = name
-    return description
+    weights, description.tasks = as_built(weights, description.tasks, file)
+    return Checkpoint(path, weights, description)
 
 
 def _check_weights(folder: Path) -> None:

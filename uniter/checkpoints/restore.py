@@ -18,6 +18,7 @@ from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask, Task
 from uniter.tasks.registry import is_registered, make_task, task_class
 from uniter_data import InputError, Vocabulary
+from uniter_data.tokenization import DEFAULT_TOKENIZER
 from uniter_model import LoadReport, ModelError, UniterConfig, UniterForPretraining, load_weights
 from uniter_model.weights import WORD_EMBEDDINGS, State
 from uniter_model.weights import widths_of as widths_of
@@ -119,6 +120,21 @@ def restore_model(
     return RestoredModel(found.path, model.eval(), description, stored_dtype, tasks, unbuilt)
 
 
+def vocabulary_for(restored: RestoredModel, tokenizer: str | os.PathLike[str] | None) -> Vocabulary:
+    """The checkpoint's own, unless it names none or the user gives one."""
+    vocabulary = restored.description.vocabulary
+    if tokenizer or vocabulary is None:
+        chosen = Vocabulary.load(tokenizer or DEFAULT_TOKENIZER)
+        check_same_tokenizer(chosen, "--tokenizer", vocabulary, restored.path)
+        vocabulary = chosen
+    if vocabulary.size > restored.model.config.vocab_size:
+        raise InputError(
+            f"The tokenizer {vocabulary.name} has {vocabulary.size:,} tokens, but {restored.path} "
+            f"only {restored.model.config.vocab_size:,}. Pass the model's own with --tokenizer."
+        )
+    return vocabulary
+
+
 def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task], dict[str, str]]:
     """Those that can be built, and why the others cannot. The rest of the model needs neither."""
     tasks, unbuilt = {}, {}
@@ -168,7 +184,7 @@ def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:
             f"{checkpoint.path} has {stored.num_attention_heads} attention heads, but model_config "
             f"{model_config} has {config.num_attention_heads}. Use the checkpoint's config.json."
         )
-    return config
+    return replace(config, norm_eps=stored.norm_eps) if stored else config
 
 
 def load_into(model: UniterForPretraining, checkpoint: Checkpoint, weights: State) -> LoadReport:

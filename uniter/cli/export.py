@@ -5,20 +5,56 @@ from pathlib import Path
 
 from uniter.cli.arguments import Parser
 
+_FOR_TRANSFORMERS = ("push_to_hub", "tokenizer", "plugins")
+
 
 def add_arguments(parser: Parser) -> None:
     parser.checkpoint_flags()
     parser.flag("output_dir", "a new folder", type=Path, required=True)
+    formats = ["uniter", "transformers"]
+    parser.flag("format", "whose code is to load it", choices=formats, default="uniter")
+    parser.flag("tokenizer", "for transformers, from a .pt file (default: bert-base-cased)")
+    parser.flag("plugins", "for transformers: the files of your own tasks", nargs="+", default=None)
+    parser.flag("push_to_hub", "for transformers: upload it, privately", metavar="USER/MODEL")
+    parser.flag("public", "with --push_to_hub: make a new repository public", action="store_true")
     parser.flag("overwrite", "replace an earlier export", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
-    from uniter.checkpoints.export import export
-    from uniter.checkpoints.restore import restore_model
-    from uniter.terminal import say
+    from uniter_data import InputError
     from uniter_data.storage.ownership import check_holds_no_input
 
-    check_holds_no_input(args.output_dir, [args.model_config])
+    check_holds_no_input(args.output_dir, [args.model_config, args.tokenizer])
+    if args.public and not args.push_to_hub:
+        raise InputError("--public goes with --push_to_hub. Pass both, or neither.")
+    if args.format == "transformers":
+        return _for_transformers(args)
+    for name in filter(vars(args).get, _FOR_TRANSFORMERS):
+        raise InputError(f"--{name} goes with --format transformers. Pass that too.")
+    _for_uniter(args)
+
+
+def _for_transformers(args: argparse.Namespace) -> None:
+    from uniter.checkpoints.hub_export import check_hub_name, export_for_transformers, push_to_hub
+    from uniter.checkpoints.restore import restore_model, vocabulary_for
+    from uniter.terminal import say
+
+    if args.push_to_hub:
+        check_hub_name(args.push_to_hub)
+    restored = restore_model(args.checkpoint, args.model_config, args.plugins or ())
+    restored.description.vocabulary = vocabulary_for(restored, args.tokenizer)
+    export_for_transformers(restored, args.output_dir, args.overwrite, args.push_to_hub)
+    say(f"Wrote {args.output_dir} for AutoModel and AutoModelForMaskedLM. See its README.md.")
+    if args.push_to_hub:
+        say(f"Uploaded it to {push_to_hub(args.output_dir, args.push_to_hub, not args.public)}.")
+
+
+def _for_uniter(args: argparse.Namespace) -> None:
+    from uniter.checkpoints.export import export
+    from uniter.checkpoints.restore import restore_model
+    from uniter.terminal import say, warn
+    from uniter_model.config import NORM_EPS
+
     restored = restore_model(args.checkpoint, args.model_config)
     left_out = export(restored, args.output_dir, args.overwrite)
     model = restored.model
@@ -26,6 +62,11 @@ def run(args: argparse.Namespace) -> None:
         f"Wrote model.pt and model.json in {args.output_dir}, "
         f"for img_dim={model.img_dim} and img_label_dim={model.img_label_dim}."
     )
+    if model.config.norm_eps != NORM_EPS:
+        warn(
+            f"This model's LayerNorm epsilon is {model.config.norm_eps}, and UNITER's code "
+            f"always takes {NORM_EPS}, so its outputs will differ. Change it there."
+        )
     if left_out:
         say(f"UNITER has no such heads, so these are left out: {', '.join(left_out)}.")
     if len(left_out) < len(model.task_heads):

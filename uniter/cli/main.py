@@ -24,7 +24,9 @@ COMMANDS = {
     "score": "the pseudo-log-likelihood of sentences, or captions against foils",
     "fill-mask": "the top words for a [MASK], with the image and without",
     "generate": "caption an image or a box, or answer a text",
-    "export": "write a model for UNITER's own code",
+    "embed": "write pooled, word or region vectors with their ids",
+    "compare": "curves, differing keys and final metrics of several runs",
+    "export": "write a model for UNITER's own code, or for transformers and the Hub",
     "doctor": "report on this machine, and test an all-reduce under a launcher",
 }
 

@@ -11,7 +11,7 @@ from uniter.cli.arguments import Parser
 from uniter.cli.collector import collector_paused
 
 _TEXT = (str, str | None)
-_LISTS = ("betas", "plugins", "freeze", "train_txt_db", "train_img_db")
+_LISTS = ("betas", "plugins", "freeze", "report_to", "train_txt_db", "train_img_db")
 
 
 def add_key_flags(

@@ -17,6 +17,7 @@ from uniter_model import UniterConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Keys = TypeVar("Keys")
+Source = str | os.PathLike[str] | Mapping[str, Any] | None  # a file, a shipped recipe, or keys
 SIZES = ("tiny", "small", "base", "large")
 # UNITER adds these to the hps.json that it saves; they describe a launch, not a recipe.
 _LAUNCH_KEYS = ("config", "rank", "n_gpu")
@@ -39,20 +40,21 @@ def read_model_config(name: str) -> UniterConfig:
     return UniterConfig.from_json_file(name)
 
 
-def read_config_values(source: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """`source` is a JSON file or the name of a shipped recipe."""
-    if source is None:
-        return {}
+def read_config_values(source: Source) -> dict[str, Any]:
+    if source is None or isinstance(source, Mapping):
+        return dict(source or {})
     path, recipe = Path(source).expanduser(), shipped(Path(source).name)
     is_recipe = len(path.parts) == 1 and recipe.is_file() and not path.is_file()
     return read_json_map(recipe if is_recipe else path, is_typed=True)
 
 
-def load_config(
-    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None
-) -> TrainingConfig:
+def source_name(source: Source) -> str:
+    return "The config" if isinstance(source, Mapping) else str(source or "The command line")
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> TrainingConfig:
     values = {**read_config_values(source), **(overrides or {})}
-    return parse_config(values, str(source or "The command line"))
+    return parse_config(values, source_name(source))
 
 
 def parse_config(values: Mapping[str, Any], where: str = "The config") -> TrainingConfig:
@@ -109,6 +111,11 @@ def _range_problem(config: TrainingConfig) -> str | None:
         return "min_bb is above max_bb. Lower it"
     if not config.train_datasets:
         return "train_datasets is empty. Add a dataset"
+    if not config.model_config and not config.checkpoint:
+        return (
+            "model_config is required. Pass --checkpoint to start from, or --model_config to "
+            "start from nothing"
+        )
     if not config.output_dir:
         return "output_dir is empty. Name a folder"
     return None

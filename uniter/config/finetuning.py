@@ -20,7 +20,6 @@ class FinetuningConfig(TrainingConfig):
     task: Annotated[str, AnyCase] = key(
         "classify, vqa, ve, nlvr2, retrieval, referring, vcr, or a plugin's"
     )
-    model_config: str = key("tiny, small, base, large, or a file; default: the checkpoint's", "")
     train_datasets: Datasets = key("as for pretrain, in place of the keys below", factory=list)
     train_txt_db: Strings = key("text databases to train on", factory=list, neutral=True)
     train_img_db: Strings = key("their image databases, or one for all", factory=list, neutral=True)

@@ -10,6 +10,11 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+def _as_names(value: Any) -> Any:
+    """As people list them: `"a, b"`, `"a b"` or `["a", "b"]`."""
+    return " ".join(map(str, _as_list(value))).replace(",", " ").split()
+
+
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -23,6 +28,8 @@ AnyCase = BeforeValidator(_lower)
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 OptimizerName = Literal["adamw", "adam", "adamax", "muon", "fused_adam", "fused_lamb"]
 Decay = Literal["linear", "cosine", "wsd", "constant"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow", "none"]
+Trackers = Annotated[list[Annotated[TrackerName, AnyCase]], BeforeValidator(_as_names)]
 
 
 def key(help: str, default: Any = MISSING, factory: Any = MISSING, neutral: bool = False) -> Any:
@@ -51,8 +58,8 @@ class TrainingConfig:
     keeps_best: ClassVar[bool] = False  # whether the run stands for its best checkpoint
 
     output_dir: str = key("the run folder", neutral=True)
-    model_config: str = key("tiny, small, base, large, or a BERT config file")
-    checkpoint: str | None = key("initial weights: .pt file, checkpoint or BERT", None)
+    model_config: str = key("tiny, small, base, large, or a file; default: the checkpoint's", "")
+    checkpoint: str | None = key("initial weights: .pt file, checkpoint or text encoder", None)
     tokenizer: str | None = key("for data that names no tokenizer", None)
     train_datasets: Datasets = key("JSON list of {name, db, img, tasks, mix_ratio}")
     val_datasets: Datasets = key("the same without mix_ratio", factory=list, neutral=True)
@@ -69,6 +76,11 @@ class TrainingConfig:
     valid_steps: Count = key("updates between validations", 5000, neutral=True)
     save_steps: Count | None = key("default: valid_steps", None, neutral=True)
     log_steps: Count = key("updates between log lines", 100, neutral=True)
+    report_to: Trackers = key(
+        "any of tensorboard (the default), wandb and mlflow; or none",
+        factory=lambda: ["tensorboard"],
+        neutral=True,
+    )
     keep_checkpoints: int = key("newest checkpoints to keep; -1: all", 3, neutral=True)
 
     optim: Annotated[OptimizerName, AnyCase] = key("the optimizer", "adamw")
@@ -88,6 +100,7 @@ class TrainingConfig:
     grad_norm: float = key("clip gradients to this norm; -1: never", 5.0)
     dropout: BelowOne = key("overrides the model config's", 0.1)
     local_init: bool = key("from scratch, start by attending to neighbouring words", False)
+    word_init: bool = key("from scratch, start word vectors from counts in the captions", False)
     pool_unseen_tokens: bool = key("train tokens absent from the data as one class", False)
 
     mlm_prob: Probability = key("share of tokens masked", 0.15)

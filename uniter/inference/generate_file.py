@@ -1,8 +1,7 @@
 """`generate` over a whole data set, scored against its references."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,10 @@ import numpy as np
 from toolz import partition_all
 
 from uniter.evaluation.inputs import open_text_for
-from uniter.inference.generation import generate_texts
+from uniter.inference.generation import GREEDY, Decoding, generate_texts
 from uniter.inference.runner import Runner, naming
+from uniter.inference.text_metrics import nli_metrics as nli_metrics
+from uniter.inference.text_metrics import text_metrics as text_metrics
 from uniter.terminal import ProgressBar
 from uniter_data import (
     CaptionDataset,
@@ -24,7 +25,6 @@ from uniter_data import (
     Row,
     Seq2SeqDataset,
 )
-from uniter_data.datasets.generation.nli import nli_label
 from uniter_data.datasets.generation.prefix import prefix_row
 from uniter_data.datasets.generation.text_pairs import TextPairs
 from uniter_data.storage.staging import staged_file
@@ -97,50 +97,28 @@ def text_prompts(runner: Runner, task: str, path: Path, options: Mapping[str, An
 
 
 def generate_all(
-    runner: Runner, prompts: Prompts, output: Path | None, max_new_tokens: int
+    runner: Runner,
+    prompts: Prompts,
+    output: Path | None,
+    max_new_tokens: int,
+    how: Decoding = GREEDY,
 ) -> list[tuple[str, list[str]]]:
     """Each generated text with its references, also written to `output` if there is one."""
-    results = []
+    results: list[tuple[str, list[str]]] = []
     with ExitStack() as stack:
         bar = stack.enter_context(ProgressBar("generating", prompts.count))
         path = stack.enter_context(staged_file(output)) if output else None
         file = stack.enter_context(path.open("w", encoding="utf-8")) if path else None
         for chunk in partition_all(_PROMPTS_AT_ONCE, map(prompts.get, range(prompts.count))):
-            for prompt, text in zip(
-                chunk, generate_texts(runner, [p.row for p in chunk], max_new_tokens)
-            ):
+            rows = [prompt.row for prompt in chunk]
+            texts = generate_texts(runner, rows, max_new_tokens, how, len(results))
+            for prompt, text in zip(chunk, texts):
                 results.append((text, prompt.references))
                 if file is not None:
                     line = prompt.fields | {"generated": text, "references": prompt.references}
                     file.write(json.dumps(line, ensure_ascii=False) + "\n")
             bar.advance(len(chunk))
     return results
-
-
-def text_metrics(results: Iterable[tuple[str, list[str]]]) -> dict[str, float]:
-    """sacrebleu's corpus BLEU at its defaults, and the share of exact matches, spaces aside."""
-    from sacrebleu import BLEU
-
-    texts, references = zip(*results)
-    streams = [
-        [own[n] if n < len(own) else None for own in references]
-        for n in range(max(map(len, references)))
-    ]
-    exact = [
-        text.replace(" ", "") in ("".join(r.split()) for r in own)
-        for text, own in zip(texts, references)
-    ]
-    bleu = BLEU(force=True).corpus_score(texts, streams)  # type: ignore[arg-type]
-    return {"bleu": bleu.score, "exact_match": float(np.mean(exact))}
-
-
-def nli_metrics(results: Iterable[tuple[str, list[str]]]) -> dict[str, float]:
-    found, true = np.array([(nli_label(text), nli_label(own[0])) for text, own in results]).T
-    return {
-        "accuracy": float((found == true).mean()),
-        "valid_labels": float((found >= 0).mean()),
-        "majority_class": max(Counter(true.tolist()).values()) / len(true),
-    }
 
 
 def _img_db(runner: Runner) -> DetectFeatLmdb:

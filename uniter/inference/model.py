@@ -11,18 +11,17 @@ import numpy as np
 import torch
 from toolz import partition_all
 
-from uniter.checkpoints.restore import check_same_tokenizer, restore_model
+from uniter.checkpoints.restore import restore_model, vocabulary_for
 from uniter.evaluation.inputs import open_images_for
 from uniter.execution.device import Compute
 from uniter.inference.downstream import DownstreamCalls
-from uniter.inference.generation import MAX_NEW_TOKENS, Box, generate_texts, prompt_row
+from uniter.inference.generation import MAX_NEW_TOKENS, Box, Decoding, generate_texts, prompt_row
 from uniter.inference.images import ImageFinder, ImageLike
 from uniter.inference.results import Attention, Prediction
 from uniter.inference.runner import Runner, Sentence, naming
 from uniter.inference.scoring import fill_masks, score_sentences
 from uniter.inference.states import embeddings, match_probabilities, word_region_weights
-from uniter_data import Batch, InputError, Vocabulary
-from uniter_data.tokenization import DEFAULT_TOKENIZER
+from uniter_data import Batch, InputError
 
 Texts = str | Sequence[str]
 Images = ImageLike | Sequence[ImageLike]
@@ -50,16 +49,7 @@ def load(
     restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None, files)
     if answers is not None:
         restored.predicting_task(options={"answers": answers})
-    vocabulary = restored.description.vocabulary
-    if tokenizer or vocabulary is None:
-        chosen = Vocabulary.load(tokenizer or DEFAULT_TOKENIZER)
-        check_same_tokenizer(chosen, "--tokenizer", vocabulary, restored.path)
-        vocabulary = chosen
-    if vocabulary.size > restored.model.config.vocab_size:
-        raise InputError(
-            f"The tokenizer {vocabulary.name} has {vocabulary.size:,} tokens, but {restored.path} "
-            f"only {restored.model.config.vocab_size:,}. Pass the model's own with --tokenizer."
-        )
+    vocabulary = vocabulary_for(restored, tokenizer)
     compute = Compute(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     restored.model.to(compute.device)
     stored = (
@@ -153,8 +143,14 @@ class Model(DownstreamCalls):
         boxes: Box | Sequence[Box] | None = None,
         begin_token: int | str | None = None,
         max_new_tokens: int = MAX_NEW_TOKENS,
+        **decoding: Any,
     ) -> Any:
-        """Greedily caption an image or a box (x, y, width, height) in it, or answer a text."""
+        """Caption an image or a box (x, y, width, height) in it, or answer a text.
+
+        It is greedy, unless given `beams` and `length_penalty`, or to sample `temperature`,
+        `top_k`, `top_p` and `seed`.
+        """
+        how = Decoding(**decoding)
         is_one_box = boxes is not None and len(boxes) > 0 and isinstance(boxes[0], Real)
         inputs, is_single = _paired(texts, images, np.asarray(boxes) if is_one_box else boxes)
         generated: list[str] = []
@@ -165,7 +161,7 @@ class Model(DownstreamCalls):
                     prompts.append(prompt_row(self.runner, text, image, box, begin_token))
             if len({tuple(row.extras) for row in prompts}) > 1:
                 raise InputError("Give a box for every image, or for none.")
-            generated += generate_texts(self.runner, prompts, max_new_tokens)
+            generated += generate_texts(self.runner, prompts, max_new_tokens, how, len(generated))
         return generated[0] if is_single else generated
 
     def _each(

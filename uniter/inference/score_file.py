@@ -23,20 +23,31 @@ from uniter_data.storage.staging import staged_file
 
 _TEXT = Column("text", ("text", "caption", "sentence"), "--text_column", is_text=True)
 _PAIR = [Column("caption", ("caption",), is_text=True), Column("foil", ("foil",), is_text=True)]
+_ID = Column("id", ("id", "key"), required=False)
 _VALID_VOTES = 2  # of VALSE's three annotators
 
 
 def open_sentences(
     file: TextFile, text_column: str | None, image_column: str | None, delimiter: str | None
 ) -> Table:
-    names = tuple(name for name in IMAGE_COLUMN.names if name != "key")  # here, a row's own id
-    image = replace(IMAGE_COLUMN, names=names, required=False).called(image_column)
+    image = _image_column(image_column)
     if text_column is None:
         try:
             return Table(file, [*_PAIR, image], delimiter)
         except NoHeaderError:
             pass
     return Table(file, [_TEXT.called(text_column), image], delimiter)
+
+
+def open_texts(
+    file: TextFile, text_column: str | None, image_column: str | None, delimiter: str | None
+) -> Table:
+    return Table(file, [_TEXT.called(text_column), _image_column(image_column), _ID], delimiter)
+
+
+def _image_column(chosen: str | None) -> Column:
+    names = tuple(name for name in IMAGE_COLUMN.names if name != "key")  # here, a row's own id
+    return replace(IMAGE_COLUMN, names=names, required=False).called(chosen)
 
 
 def check_output(output: Path, source: Path | None, *other_inputs: str | Path | None) -> None:
@@ -82,7 +93,8 @@ def score_file(runner: Runner, table: Table, output: Path, method: str) -> None:
     say(f"Wrote {tally['rows']:,} lines to {output}.")
 
 
-def _valid_rows(table: Table, tally: Counter[str]) -> Iterator[TableRow]:
+def table_rows(table: Table) -> Iterator[TableRow]:
+    """A broken row is an error."""
     skipper = Skipper(warn, strict=True)
     for row in table.events():
         if not isinstance(row, TableRow):
@@ -93,6 +105,11 @@ def _valid_rows(table: Table, tally: Counter[str]) -> Iterator[TableRow]:
                 f"{row.where}: its image is not a name. Choose a column of file names or keys with "
                 "--image_column."
             )
+        yield row
+
+
+def _valid_rows(table: Table, tally: Counter[str]) -> Iterator[TableRow]:
+    for row in table_rows(table):
         mturk = row.fields.get("mturk")
         votes = mturk.get("caption") if isinstance(mturk, dict) else None
         if isinstance(votes, int | float) and votes < _VALID_VOTES:

@@ -1,13 +1,12 @@
 """`finetune`: from its keys to a config of the trainer that `pretrain` is."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from uniter.config.files import completed, read_config_values, validated
+from uniter.config.files import Source, completed, read_config_values, source_name, validated
 from uniter.config.finetuning import DEFAULT_EPOCHS, PLURALS, FinetuningConfig
 from uniter.config.schema import DatasetConfig
 from uniter.config.task_keys import TaskKeys
@@ -30,10 +29,10 @@ _WITHOUT_EFFECT = ("mask_dir",)
 
 
 def load_finetuning_config(
-    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any], world_size: int = 1
+    source: Source, overrides: Mapping[str, Any], world_size: int = 1
 ) -> FinetuningConfig:
     """With its datasets spelt out, and its epochs as updates."""
-    where = str(source or "The command line")
+    where = source_name(source)
     values = _merged(read_config_values(source), overrides)
     plugins = values.get("plugins") or []
     for plugin in [plugins] if isinstance(plugins, str) else plugins:
@@ -46,10 +45,6 @@ def load_finetuning_config(
     config = validated(values, FinetuningConfig, where)
     _add_datasets(config)
     completed(config, where)
-    if not config.checkpoint and not config.model_config:
-        raise InputError(
-            "Pass --checkpoint to start from, or --model_config to start from nothing."
-        )
     if config.num_train_epochs or "valid_steps" not in values:
         epoch = _updates_in_an_epoch(config, world_size)
         if config.num_train_epochs:

@@ -12,6 +12,7 @@ from uniter.checkpoints.locate import Checkpoint
 from uniter.checkpoints.restore import check_same_tokenizer, config_for, load_into
 from uniter.config.files import SIZES, read_model_config
 from uniter.config.schema import TrainingConfig
+from uniter.execution.limits import ModelLimits, evenly_spaced
 from uniter.training.data import RunData
 from uniter_data import InputError
 from uniter_data.randomness import derive_seed
@@ -19,6 +20,9 @@ from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.backbone import VCR_TYPES
 from uniter_model.local_init import attend_to_neighbours
 from uniter_model.weights import IMG_LINEAR, State, part_of, widths_of
+from uniter_model.word_init import start_words_from_counts
+
+_COUNTED_CAPTIONS = 100_000
 
 
 def model_config_of(config: TrainingConfig, start: Checkpoint | None) -> UniterConfig:
@@ -49,8 +53,10 @@ def build_model(
     model, weights = build(model_config, data.tasks, weights, data.img_dim, data.img_label_dim)
     if start is not None:
         model.load_report = load_into(model, start, weights)
-    elif config.local_init:
+    if start is None and config.local_init:
         attend_to_neighbours(model.uniter)
+    if start is None and config.word_init:
+        start_words_from_counts(model.uniter, model.word_head, _training_text(data, model))
     for txt_db in data.txt_dbs:
         if txt_db.extra_words:
             model.grow_embeddings(txt_db.vocabulary.size + txt_db.extra_words, VCR_TYPES)
@@ -81,6 +87,21 @@ def _usable_weights(data: RunData, start: Checkpoint) -> State:
         if not task.fits_head(start.description.tasks.get(name, {})):
             weights = without_head(weights, name)
     return weights
+
+
+def _training_text(data: RunData, model: UniterForPretraining) -> torch.Tensor:
+    """(N,): the ids of evenly spread captions. Validation's have no part in it."""
+    opened = [s.txt_db for s in data.sources if s.training and "txt_db" in vars(s)]
+    txt_dbs = list({txt_db.db_dir: txt_db for txt_db in opened}.values())
+    if not (total := sum(map(len, txt_dbs))) or any(db.extra_words for db in txt_dbs):
+        raise InputError("word_init counts words in databases of captions. Leave it out here.")
+    ids: list[int] = []
+    for txt_db in txt_dbs:
+        ModelLimits.of(model).check_text_db(txt_db)
+        for index in evenly_spaced(len(txt_db), 1 + _COUNTED_CAPTIONS * len(txt_db) // total):
+            ids += [txt_db.cls_, *txt_db.tokens(int(index)), txt_db.sep]
+    # A stray id is for the batch that holds it to report, with its caption's name.
+    return torch.tensor(ids).clamp(0, model.config.vocab_size - 1)
 
 
 def _freeze(model: UniterForPretraining, patterns: Sequence[str], data: RunData) -> None:

@@ -20,6 +20,7 @@ from uniter.training.decay_restarts import starting_point
 from uniter.training.initial import build_model, model_config_of
 from uniter.training.report import write_training_report
 from uniter.training.run_folder import PastRun, RunFolder, fixed_settings
+from uniter.training.trackers import check_installed
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
 from uniter_model.kernels.choice import uses_triton
@@ -60,6 +61,7 @@ def _train_with_these_ranks(
 ) -> Trainer:
     with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
         past = engine.on_main(lambda: starting_point(folder.inspect(), config))
+        engine.on_main(lambda: check_installed(config.report_to))
         config = _with_warmup(config, past)
         declared = engine.on_main(lambda: fixed_settings(config, engine.world_size))
         engine.on_main(lambda: folder.check_same_settings(past, declared))

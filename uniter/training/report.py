@@ -1,17 +1,16 @@
 """A run's report: curves from its metrics.jsonl."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from toolz import groupby
 
-from uniter.reports.pages import data_url, write_page
+from uniter.reports.charts import chart_url, new_axes, thinned
+from uniter.reports.pages import write_page
 from uniter.training.metrics_log import read_metrics
 
 _SPLITS = {"train": ("training", "#2f6fd0", ""), "val": ("validation", "#d9730d", "o")}
-_MOST_POINTS = 1000
 _CHARTED = ("loss", "accuracy", "macro_f1", "rmse")
 Lines = Sequence[Mapping[str, Any]]
 
@@ -35,15 +34,11 @@ def write_training_report(run: Path) -> None:
 
 
 def _chart(lines: Lines, name: str) -> str:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(5, 2.6))
-    axes = figure.add_axes((0.15, 0.18, 0.82, 0.74), xlabel="update")
+    axes = new_axes("update")
     series = groupby("split", [line for line in lines if name in line])
     for split, points in series.items():
         label, colour, marker = _SPLITS[split]
-        points = points[:: -(len(points) // _MOST_POINTS + 1)]
-        steps, values = ([point[key] for point in points] for key in ("step", name))
+        steps, values = ([point[key] for point in thinned(points)] for key in ("step", name))
         axes.plot(
             steps,
             values,
@@ -57,8 +52,4 @@ def _chart(lines: Lines, name: str) -> str:
     if name in _CHARTED:
         axes.legend(frameon=False)
     axes.locator_params(axis="x", integer=True, nbins=6)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return data_url("svg+xml", buffer.getvalue())
+    return chart_url(axes)

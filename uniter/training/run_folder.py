@@ -15,6 +15,7 @@ from uniter.config.schema import TrainingConfig
 from uniter.terminal import say, warn
 from uniter.training.metrics_log import read_metrics
 from uniter.training.schedule import decay_start
+from uniter.training.tracker_feed import forget_tracked_runs
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.locks import lock
@@ -23,7 +24,7 @@ from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 
 _LOG_SUFFIXES = (".log", ".out", ".err")
 _KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
-_BATCHES = "ranks × gradient_accumulation_steps"
+BATCHES = "ranks × gradient_accumulation_steps"
 # For a run that is older than a key: the value that behaves as its release did.
 _BEFORE_THE_KEY = {
     "static_shapes": False,
@@ -32,6 +33,7 @@ _BEFORE_THE_KEY = {
     "early_stopping": None,
     "embedding_lr_mul": 1.0,
     "branch_from": None,
+    "word_init": False,
 }
 DECAY_START = "decay_start"
 _MAY_DIFFER_IN_A_BRANCH = ("num_train_steps", "decay", "decay_share", "branch_from", DECAY_START)
@@ -46,7 +48,7 @@ def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
         if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
     }
     accumulated = settings.pop("gradient_accumulation_steps") * world_size
-    settings[_BATCHES] = settings.pop("batches_per_update") or accumulated
+    settings[BATCHES] = settings.pop("batches_per_update") or accumulated
     # The shape alters the weights only through what dropout draws.
     settings["static_shapes"] = config.static_shapes and config.dropout > 0
     settings["betas"] = list(config.betas)
@@ -139,6 +141,8 @@ class RunFolder:
         for folder in past.damaged:
             warn(f"{folder} is damaged ({damage(folder)}). Using the checkpoint before it.")
             _set_aside(folder, ".damaged")
+        if past.decayed:
+            forget_tracked_runs(self.path)
         for folder in past.decayed:
             kept = _set_aside(folder, ".decayed")
             say(f"{folder} is from the earlier decay, and is kept as {kept}.")
@@ -188,6 +192,6 @@ def _difference(key: str, before: Any, now: Any) -> str:
     if isinstance(before, dict) and isinstance(now, dict):
         changed = sorted(name for name in before | now if before.get(name) != now.get(name))
         return f"{key} differs in {', '.join(changed)}"
-    if key == _BATCHES:
+    if key == BATCHES:
         return f"{key} was {before}, is now {now} (batches_per_update {before} keeps it as it was)"
     return f"{key} was {before}, is now {now}"

@@ -121,6 +121,7 @@ class Trainer:
             saves |= self.best.record(self.step, score) and config.keeps_best
         if self.has_stopped_early and not logs:
             self._log(reporter, throughput)
+        reporter.end_step(self.is_finished)
         if saves or stop or self.has_stopped_early:
             score = score if config.keeps_best else None
             with throughput.paused():

@@ -1,7 +1,6 @@
 """Regions from photographs, by a Hugging Face backbone or detector."""
 
 import inspect
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,12 +13,12 @@ from torch import Tensor
 
 from uniter_data.errors import InputError
 from uniter_data.prepare.feature_arrays import norm_boxes
+from uniter_data.prepare.vision_models import load_vision_model, pixel_statistics
 from uniter_data.storage.array_records import Arrays
 from uniter_data.storage.image_layout import RegionRule
 
 DEFAULT_EXTRACTOR = "facebook/dinov2-small"
 MAX_IMAGE_SIZE = 2048
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 Extracted = tuple[Arrays, int | None]  # a record, and its regions in use where no threshold decides
 
 
@@ -39,16 +38,8 @@ class Extractor:
     settings: ExtractorSettings
 
     def __init__(self, model: Any, name: str, device: torch.device) -> None:
-        from transformers.utils import cached_file
-
         self.model, self.device = model.eval().to(device), device
-        file = cached_file(
-            name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
-        )
-        statistics = _IMAGENET | (json.loads(Path(file).read_bytes()) if file else {})
-        self._mean, self._std = (
-            255 * torch.tensor(statistics[key], device=device).view(-1, 1, 1) for key in _IMAGENET
-        )
+        self._mean, self._std = (each.to(device) for each in pixel_statistics(name))
 
     def pixels(self, photograph: Image.Image) -> np.ndarray:
         """uint8 (h, w, 3)."""
@@ -185,32 +176,14 @@ def regions_in_use(extracted: Extracted, rule: RegionRule) -> int:
 
 def load_extractor(settings: ExtractorSettings, device: torch.device | None = None) -> Extractor:
     """On a GPU, if there is one and no `device` is given."""
-    import transformers
-
     if settings.image_size > MAX_IMAGE_SIZE:
         raise InputError(f"--image_size is over the limit of {MAX_IMAGE_SIZE} pixels. Lower it.")
     if Path(settings.name).is_dir():  # so that it is found again from another folder
         settings = replace(settings, name=str(Path(settings.name).resolve()))
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each size of photograph
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
-        is_detr = config.model_type == "detr"
-        loader = transformers.AutoModelForObjectDetection if is_detr else transformers.AutoModel
-        model = loader.from_pretrained(settings.name, trust_remote_code=False, dtype=torch.float32)
-    except ImportError:
-        raise InputError(
-            f"{settings.name} needs timm and torchvision. "
-            "In the checkout, run `pip install '.[detr]'`."
-        ) from None
-    except Exception as error:  # the loaders share no base class
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"The extractor {settings.name} cannot be loaded ({cause}). "
-            "Check the name and the network, or name a folder that holds it."
-        ) from None
+    model = load_vision_model(settings.name)
     if getattr(model, "vision_model", model).main_input_name != "pixel_values":
         raise InputError(f"{settings.name} is not an image model. Try {DEFAULT_EXTRACTOR}.")
+    is_detr = model.config.model_type == "detr"
     return (DetrExtractor if is_detr else GridExtractor)(model, settings, device)

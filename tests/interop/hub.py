@@ -1,0 +1,56 @@
+"""A local stand-in for the Hugging Face Hub, with just enough of it for the real client."""
+
+import base64
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "a" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        answer = {}
+        if self.path.endswith("/repos/create"):
+            hub.created = json.loads(body)
+            answer = {"url": f"{hub.url}/{hub.created['organization']}/{hub.created['name']}"}
+        elif "/preupload/" in self.path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [file | modes for file in json.loads(body)["files"]]}
+        elif "/commit/" in self.path:
+            lines = map(json.loads, body.splitlines())
+            for file in (line["value"] for line in lines if line["key"] == "file"):
+                hub.files[file["path"]] = base64.b64decode(file["content"])
+            answer = {"commitUrl": f"{hub.url}/user/model/commit/{COMMIT}", "commitOid": COMMIT}
+        self.answer(200, json.dumps(answer).encode())
+
+    def do_GET(self):
+        name = self.path.rpartition("/")[2]
+        self.server.asked.add(name)
+        is_known = "/resolve/" in self.path and name in self.server.files
+        self.answer(*((200, self.server.files[name]) if is_known else (404, b"{}")))
+
+    do_HEAD = do_GET
+
+    def answer(self, status, content):
+        self.send_response(status)
+        self.send_header("Content-Length", len(content))
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def local_hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.url, hub.files, hub.asked = f"http://127.0.0.1:{hub.server_port}", {}, set()
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
