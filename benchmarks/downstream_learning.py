@@ -1,6 +1,6 @@
 """What the downstream tasks learn from the tutorial's models, over three seeds.
 
-Usage, where the tutorial has run: python -m benchmarks.downstream_learning DATA [TASK] [--KEY V]
+Usage, beside the tutorial's data: python -m benchmarks.downstream_learning DATA [TASK] [--KEY V]
 DATA holds colour_qa/, snli_ve/ and entities/, which docs/downstream.md describes.
 """
 
@@ -8,12 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.finetuning import IMAGES, PRETRAINED, RECIPE, command, over_seeds
+from benchmarks.finetuning import RECIPE, over_seeds
 from benchmarks.puzzles import write_puzzles
+from benchmarks.seeds import DEV, IMAGES, SEEDS, command, spread, trained
 from uniter_data import TxtTokLmdb
 from uniter_data.storage.json_files import read_json_map
 
-MATCHING, BOXES = "runs/flickr8k-itm", Path("data/flickr8k/boxes")
+BOXES = Path("data/flickr8k/boxes")
 GALLERY = 100
 
 
@@ -24,7 +25,8 @@ def vqa(data: Path, folder: Path, flags: list[str]) -> None:
         )
         output = ["--img_db", IMAGES, "--output_dir", folder / split]
         command("prepare-task", "vqa", *files, *output, *held_out)
-    over_seeds("vqa", ["--task=vqa", *_picked_on_training(folder), *RECIPE, *flags], folder, "acc")
+    keys = ["--task=vqa", *_picked_on_training(folder), *RECIPE, *flags]
+    over_seeds("vqa", keys, folder, "acc", start="best")
 
 
 def ve(data: Path, folder: Path, flags: list[str]) -> None:
@@ -33,14 +35,14 @@ def ve(data: Path, folder: Path, flags: list[str]) -> None:
         command("prepare-task", "ve", data / f"snli_ve/{split}.jsonl.gz", *output, *held_out)
     recipe = ["--epochs=4", "--learning_rate=5e-4", "--train_batch_size=1280"]
     keys = ["--task=ve", *_picked_on_training(folder), *recipe, *flags]
-    over_seeds("ve", keys, folder, "acc")
-    over_seeds("ve, blind", [*keys, "--blind"], folder, "acc")
+    over_seeds("ve", keys, folder, "acc", start="best")
+    over_seeds("ve, blind", [*keys, "--blind"], folder, "acc", start="best-blind")
 
 
 def _picked_on_training(folder: Path) -> list[object]:
     """A tenth of the training images picks the checkpoint, so that dev has no say in it."""
     return [
-        *("--checkpoint", PRETRAINED, "--train_img_db", IMAGES, "--test_txt_db", folder / "dev"),
+        *("--train_img_db", IMAGES, "--test_txt_db", folder / "dev"),
         *("--train_txt_db", folder / "train", "--val_txt_db", folder / "train_val"),
     ]
 
@@ -54,29 +56,32 @@ def referring(data: Path, folder: Path, flags: list[str]) -> None:
         output = ["--img_db", BOXES, "--output_dir", folder / split]
         command("prepare-task", "referring", *files, "--split", split, *output)
     keys = [
-        *("--task=referring", "--checkpoint", PRETRAINED, "--train_img_db", BOXES),
+        *("--task=referring", "--train_img_db", BOXES),
         *("--train_txt_db", folder / "train", "--test_txt_db", folder / "val"),
         *("--epochs=3", "--learning_rate=1e-3", "--dropout=0"),
     ]
-    over_seeds("referring", [*keys, *flags], folder, "acc")
+    over_seeds("referring", [*keys, *flags], folder, "acc", start="best")
 
 
 def retrieval(data: Path, folder: Path, flags: list[str]) -> None:
-    images = list(TxtTokLmdb("data/flickr8k/dev", -1).img2txts)[:GALLERY]
+    images = list(TxtTokLmdb(DEV, -1).img2txts)[:GALLERY]
     (folder / "images.txt").write_text("\n".join(images))
     chosen = ["--images", folder / "images.txt", "--img_db", IMAGES, "--output_dir", folder / "dev"]
     command("prepare-task", "retrieval", "flickr8k/Flickr8k.token.txt", *chosen)
     dev = ["--txt_db", folder / "dev", "--img_db", IMAGES, "--output_dir", folder / "zero-shot"]
-    command("predict", "--task=retrieval", "--checkpoint", MATCHING, *dev)
-    scores = read_json_map(folder / "zero-shot/scores.json")
-    print(f"zero-shot: img_r1 {scores['img_r1']:.1%}; txt_r1 {scores['txt_r1']:.1%}")
+    before = []
+    for seed in SEEDS:
+        command("predict", "--task=retrieval", "--checkpoint", trained("match", seed), *dev)
+        before.append(read_json_map(folder / "zero-shot/scores.json"))
+    shown = (f"{name} {spread(each[name] for each in before)}" for name in ("img_r1", "txt_r1"))
+    print(f"zero-shot: {'; '.join(shown)}", flush=True)
     keys = [
-        *("--task=retrieval", "--checkpoint", MATCHING, "--train_img_db", IMAGES),
+        *("--task=retrieval", "--train_img_db", IMAGES),
         *("--train_txt_db", "data/flickr8k/train", "--test_txt_db", folder / "dev"),
-        *("--negative_size=31", "--hard_neg_size=3", "--train_batch_size=16"),
-        *("--num_train_steps=1500", "--learning_rate=3e-4", "--dropout=0"),
+        *("--train_batch_size=64", "--num_train_steps=800", "--optim=muon"),
+        *("--learning_rate=2e-3", "--weight_decay=0.1", "--dropout=0"),
     ]
-    over_seeds("retrieval", [*keys, *flags], folder, "img_r1", "txt_r1")
+    over_seeds("retrieval", [*keys, *flags], folder, "img_r1", "txt_r1", start="match")
 
 
 def nlvr2(data: Path, folder: Path, flags: list[str]) -> None:

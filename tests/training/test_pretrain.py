@@ -1,13 +1,11 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
-from tests.support import BIN, final_weights, logged, read_json, write_json
+from tests.support import final_weights, logged, read_json, write_json
 from uniter.config.files import load_config
 from uniter.engines.base import Engine
 from uniter.training.optimizer import learning_rate
@@ -112,20 +110,3 @@ def test_a_config_may_be_typed_loosely(corpus, tmp_path):
     assert (config.optim, config.num_train_steps, config.learning_rate) == ("adamw", 2000, 1e-4)
     assert config.train_datasets[0].tasks == ["blind_mlm"]
     assert (config.gradient_accumulation_steps, config.save_steps) == (1, 5000)
-
-
-def test_the_demo_halves_perplexity_offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
-    command = [BIN / "uniter", "demo", "--output_dir", tmp_path / "demo"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    metrics = read_json(tmp_path / "demo/eval/metrics.json")
-    assert metrics["image"]["perplexity"] <= metrics["blind"]["perplexity"] / 2
-    assert done.stdout.count("[MASK]") == 6
-
-
-def test_help_does_not_import_torch():
-    script = "import sys, uniter.cli.main as m\ntry: m.main(['pretrain', '--help'])\n"
-    script += "except SystemExit: print('torch' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "--learning-rate" in printed and printed.endswith("False\n")

@@ -85,9 +85,9 @@ class TrackerFeed:
 
     def _open(self) -> Tracker:
         file = _record_of(self._run, self._name)
-        earlier = read_json_map(file) if file.exists() else {"id": None, "step": 0}
+        earlier = read_json_map(file) if file.exists() else {}
         self._tracker = TRACKERS[self._name](
-            self._run, self._config, earlier["id"], earlier["step"], self._resumed_at
+            self._run, self._config, earlier.get("id"), earlier.get("step", 0), self._resumed_at
         )
         self._record(self._tracker)
         return self._tracker

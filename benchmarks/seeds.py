@@ -1,0 +1,30 @@
+"""What the learning benchmarks share: the tutorial's runs, and figures over three seeds."""
+
+import io
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import fmean
+
+from uniter.cli.main import main
+
+SEEDS = (1, 2, 3)
+IMAGES, DEV = "data/flickr8k/img", "data/flickr8k/dev"
+
+
+def command(*args: object) -> None:
+    with redirect_stdout(io.StringIO()):
+        if status := main(list(map(str, args))):
+            raise SystemExit(status)
+
+
+def trained(recipe: str, seed: int) -> Path:
+    """The run of `flickr8k-RECIPE`. It is kept, so only the first call trains."""
+    run = Path(f"runs/flickr8k-{recipe}-{seed}")
+    command("pretrain", "--config", f"flickr8k-{recipe}", "--seed", seed, "--output_dir", run)
+    return run
+
+
+def spread(values: Iterable[float], form: str = ".1%") -> str:
+    values = list(values)
+    return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
