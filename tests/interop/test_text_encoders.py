@@ -20,18 +20,16 @@ def test_on_text_alone_a_start_equals_its_source(name):
         uniter.load(name, device="cpu"),
         transformers.AutoModelForMaskedLM.from_pretrained(name),
     )
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(
-        TEXTS, padding=True, return_tensors="pt"
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     expected = source(**inputs, output_hidden_states=True)
     for row, found in enumerate(ours.embed(TEXTS)):
         tokens, is_real = torch.tensor(found.tokens), inputs["attention_mask"][row].bool()
         assert (tokens - expected.hidden_states[-1][row, is_real]).abs().max() < 1e-4
         assert_near(ours.network.word_head(tokens), expected.logits[row, is_real], 1e-3)
-    assert (
-        ours.fill_mask("The capital of France is [MASK].")[0][0].token.strip("Ġ▁ ").lower()
-        == "paris"
-    )
+    masked = tokenizer(f"A dog runs through the {tokenizer.mask_token}.", return_tensors="pt")
+    best = source(**masked).logits[masked["input_ids"] == tokenizer.mask_token_id].argmax()
+    assert ours.fill_mask("A dog runs through the [MASK].")[0][0].id == best
 
 
 def test_a_small_xlm_r_trains_and_resumes_on_japanese_captions(cli, corpus, tmp_path):

@@ -40,4 +40,6 @@ def test_detr_needs_no_timm_and_finds_the_dog(shared, monkeypatch):
     photograph = Image.open(shared / "data/flickr8k/images/101654506_8eb26cfb60.jpg")
     ((arrays, _),) = extractor([extractor.pixels(photograph)], [None])
     assert extractor.model.config.id2label[int(arrays["soft_labels"][0].argmax()) - 1] == "dog"
-    print(arrays["features"][0, :4], arrays["norm_bb"][0], arrays["conf"][0])
+    # As the same weights give on timm's ResNet.
+    assert arrays["features"][0, :4] == pytest.approx([0.0845, -1.0638, 0.9995, -0.0563], abs=2e-3)
+    assert arrays["norm_bb"][0, :4] == pytest.approx([0.3617, 0.3224, 0.8764, 0.9107], abs=2e-3)
