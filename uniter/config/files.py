@@ -18,7 +18,7 @@ from uniter_model import UniterConfig
 Config = TypeVar("Config", bound=TrainingConfig)
 Keys = TypeVar("Keys")
 Source = str | os.PathLike[str] | Mapping[str, Any] | None  # a file, a shipped recipe, or keys
-SIZES = ("tiny", "small", "base", "large")
+SIZES = ("tiny", "tiny-deep", "small", "base", "large")
 # UNITER adds these to the hps.json that it saves; they describe a launch, not a recipe.
 _LAUNCH_KEYS = ("config", "rank", "n_gpu")
 

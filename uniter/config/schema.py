@@ -58,7 +58,7 @@ class TrainingConfig:
     keeps_best: ClassVar[bool] = False  # whether the run stands for its best checkpoint
 
     output_dir: str = key("the run folder", neutral=True)
-    model_config: str = key("tiny, small, base, large, or a file; default: the checkpoint's", "")
+    model_config: str = key("tiny, tiny-deep, small, base, large or a file (the checkpoint's)", "")
     checkpoint: str | None = key("initial weights: .pt file, checkpoint or text encoder", None)
     tokenizer: str | None = key("for data that names no tokenizer", None)
     train_datasets: Datasets = key("JSON list of {name, db, img, tasks, mix_ratio}")
