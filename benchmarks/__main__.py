@@ -30,6 +30,7 @@ from benchmarks.measure import Setting, in_own_process
 BENCHMARKS = {
     "small": training.small,
     "base": training.base,
+    "muon": training.muon,
     "loading": loading.run,
     "eval": evaluation.run,
     "vqa": downstream.vqa,

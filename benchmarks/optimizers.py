@@ -27,7 +27,7 @@ FIRST_RATES = {
 def _keys(start: str) -> dict[str, Any]:
     """What differs from `flickr8k-sprint`."""
     if start == "small":
-        return {"model_config": "small"}
+        return {"model_config": "small", "num_train_steps": 200}
     keys: dict[str, Any] = {"checkpoint": BERT, "model_config": ""}
     for name, split in (("train_datasets", "train"), ("val_datasets", "dev")):
         if not (UNCASED / split).exists():

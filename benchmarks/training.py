@@ -1,11 +1,12 @@
 """MLM training against the peer. Our time includes loading; the peer's batches lie ready."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from statistics import median
 
 from benchmarks.data import databases, mlm_config
-from benchmarks.measure import Setting, ratio, seconds_of
+from benchmarks.measure import Setting, interleaved, ratio, seconds_of
 from benchmarks.peer import Collate, PeerTrainer, padded_batch
 from benchmarks.peer_process import PeerProcess
 from uniter.config.schema import TrainingConfig
@@ -64,6 +65,24 @@ def small(setting: Setting) -> list[str]:
 
 def base(setting: Setting) -> list[str]:
     return _on_cpu(setting, "base", 2560)
+
+
+def muon(setting: Setting) -> list[str]:
+    """What orthogonalising adds to an update. It costs the same whatever the batch."""
+    lines = []
+    for budget in (3200, 10240):
+        keys = {"train_batch_size": budget, "n_workers": 0, "dropout": 0}
+        works = {
+            optim: partial(
+                Ours(mlm_config(*databases(setting), "small", optim=optim, **keys)).train, 2
+            )
+            for optim in ("muon", "adamw")
+        }
+        times = interleaved(works, setting.repeats)
+        lines.append(
+            f"small, {budget:,} tokens: {ratio(times['muon'], times['adamw'])} AdamW's time"
+        )
+    return lines
 
 
 def _on_cpu(setting: Setting, size: str, budget: int) -> list[str]:
