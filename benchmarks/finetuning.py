@@ -13,7 +13,7 @@ from uniter_data.storage.json_files import read_json_map
 
 STARTS = {
     "pretrained": ("best", []),
-    "from scratch": (None, ["--model_config", "tiny"]),
+    "from scratch": (None, ["--model_config", "tiny-deep"]),
     "pretrained, blind": ("best-blind", ["--blind"]),
 }
 RECIPE = ["--epochs=20", "--learning_rate=1e-3", "--dropout=0", "--train_batch_size=1280"]
