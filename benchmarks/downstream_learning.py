@@ -91,7 +91,10 @@ def nlvr2(data: Path, folder: Path, flags: list[str]) -> None:
 
 
 def vcr(data: Path, folder: Path, flags: list[str]) -> None:
-    over_seeds("vcr", [*write_puzzles("vcr", folder), *flags], folder, "acc_qa", "acc_qar")
+    # With NLVR2's smaller batches, some seeds never learn to follow the tag.
+    recipe = ["--num_train_steps=1600", "--train_batch_size=2048", "--weight_decay=0.1"]
+    keys = [*write_puzzles("vcr", folder), *recipe, *flags]
+    over_seeds("vcr", keys, folder, "acc_qa", "acc_qar")
 
 
 TASKS = {task.__name__: task for task in (vqa, ve, referring, retrieval, nlvr2, vcr)}

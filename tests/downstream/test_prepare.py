@@ -228,6 +228,17 @@ def test_referring_boxes_from_photographs(cli, prepare, formats, shared, tmp_pat
     assert "Nothing here" in cli("check", "--txt_db", tmp_path / "db", "--img_db", tmp_path / "img")
 
 
+def test_a_vcr_tag_is_no_unknown_word(prepare, tmp_path):
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    (tokenizer / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nwho")
+    (tokenizer / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    row = {"annot_id": "val-0", "img_fn": "a.jpg", "objects": ["person"], "question": ["who", [0]]}
+    choices = dict.fromkeys(("answer_choices", "rationale_choices"), [["who"]] * 4)
+    file = write_lines(tmp_path / "val.jsonl", [row | choices])
+    records = prepare("vcr", file, "--tokenizer", tokenizer, kind=VcrTxtTokLmdb)
+    assert records["val-0"]["input_ids"] == [5, 6] and "are unknown" not in prepare.said
+
+
 def test_vcr_from_photographs(cli, prepare, refused, formats, bert_vocabulary, tmp_path):
     rows, photos = read_lines(formats / "vcr.jsonl"), tmp_path / "photos"
     for row in rows:

@@ -79,6 +79,7 @@ def prepare_text(
                 continue
             writer = writers[key in val_keys]
             id_, fields = caption.record()
+            ids = fields.get("input_ids", ids)  # VCR's tags are tokens of their own
             own: dict[str, Any] = {"input_ids": ids, "img_fname": key, "raw": caption.text}
             writer.add(id_ or str(len(writer)), **own | kept.of(caption) | fields)
             keys.add(key)
