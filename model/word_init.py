@@ -29,7 +29,9 @@ def start_words_from_counts(model: UniterModel, head: WordHead, text: Tensor) ->
 
     # As Good and Turing estimate, absent words together are as likely as those that came once.
     head.bias.fill_(max(1, int((counts == 1).sum())) / max(1, len(words) - len(ids)))
-    head.bias.clamp_(max=0.5)[ids] = counts.to(head.bias.dtype)
+    # CLS is frequent but never a target, and under `pool_unseen` training would not lower its bias.
+    targets = ids != text[0]
+    head.bias.clamp_(max=0.5)[ids[targets]] = counts[targets].to(head.bias.dtype)
     head.bias.log_()
 
 

@@ -10,7 +10,7 @@ from uniter_model.word_init import start_words_from_counts
 
 
 @torch.no_grad()
-def test_words_in_the_same_company_lie_close_and_the_bias_is_their_frequency():
+def test_words_in_the_same_company_lie_close_and_the_bias_is_their_frequency_as_targets():
     torch.manual_seed(0)
     model = UniterForPretraining(UniterConfig(99, 32, 1, 2, 8))
     kinds = torch.tensor([10, 20, 30, 40]) + torch.randint(5, (400, 4))
@@ -20,8 +20,9 @@ def test_words_in_the_same_company_lie_close_and_the_bias_is_their_frequency():
     vectors = model.uniter.embeddings.word_embeddings.weight[ids]
     nearest = torch.cdist(vectors, vectors).argsort(1)[:, :5]
     assert (ids[nearest] // 10 == ids[:, None] // 10).all()
-    shares = text.bincount(minlength=99) / len(text)
-    torch.testing.assert_close(model.word_head.bias.softmax(0), shares, atol=1e-4, rtol=0)
+    targets = text[text != 2]
+    shares = targets.bincount(minlength=99) / len(targets)
+    torch.testing.assert_close(model.word_head.bias.softmax(0), shares, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("text", [[2, 3], [2, 7, 3], [5] * 9, list(range(99))])
