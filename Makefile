@@ -9,7 +9,9 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/uniter demo --output_dir $(DEMO_DIR)
 
+# The tests start hundreds of processes, which may be forbidden to cache bytecode themselves.
 test: lint horovod triton img2dataset
+	$(BIN)/python -m compileall -q uniter uniter_data model
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # mypy finds `model/` and `config/` under their installed names through these links.

@@ -54,12 +54,14 @@ def test_a_failure_on_one_rank(horovod, make_config, tmp_path, fault, kind, expe
     assert newest == "step_2" if fault == "memory" else newest != "step_30"
 
 
-def test_full_shared_memory(make_config):
-    script = 'mount -t tmpfs -o size=48k none /dev/shm && exec "$@"'
+@pytest.mark.parametrize(("kind", "size"), [("torchrun", "48k"), ("python", "4k")])
+def test_full_shared_memory(make_config, kind, size):
+    """The smaller size has no room even for the loader's locks."""
+    script = f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"'
     small = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if subprocess.run([*small, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make mount namespaces")
-    message = failure_of("torchrun", make_config(n_workers=1, train_batch_size=4000), small)
+    message = failure_of(kind, make_config(n_workers=1, train_batch_size=4000), small)
     assert "/dev/shm" in message and "--shm-size" in message
 
 

@@ -139,9 +139,10 @@ def test_captions_need_their_own_image(cli, make_config, corpus, tmp_path):
 
 
 def test_metrics():
+    # CIDEr is 1,000 for a perfect match, and is averaged over a text's references.
     assert text_metrics(
         [("a b c d.", ["x", "a b c d ."]), ("e f g h", ["e f g h"])]
-    ) == pytest.approx({"bleu": 100, "exact_match": 1})
+    ) == pytest.approx({"bleu": 100, "cider": 750, "exact_match": 1})
     results = [
         ("neutral", ["neutral"]),
         ("maybe", ["neutral"]),

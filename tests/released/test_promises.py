@@ -70,14 +70,18 @@ def test_flags_and_config_keys_stay(release):
     snapshot, now = read_json(release / "interface.json"), flags()
     for flag, old in snapshot["flags"].items():
         new = now.pop(flag)
-        assert (new["values"], new["default"]) == (old["values"], old["default"]), flag
+        assert new["default"] == old["default"], flag
+        # A flag that took one value may come to take several.
+        assert new["values"] in (old["values"], old["values"] or "+"), flag
         assert new["required"] <= old["required"], flag
         assert not new["choices"] or set(new["choices"]) >= set(old["choices"] or [None]), flag
     commands = {flag.split()[0] for flag in snapshot["flags"]}
     assert not [
         flag for flag, new in now.items() if new["required"] and flag.split()[0] in commands
     ]
-    assert snapshot["keys"].items() <= config_keys().items()
+    keys = config_keys()
+    for key, default in snapshot["keys"].items():
+        assert default in (keys[key], "..."), key  # a key without a default may gain one
 
 
 def test_databases_open_whole(release):

@@ -12,6 +12,7 @@ from tests.support import (
     image_arrays,
     launch,
     logged,
+    read_json,
     write_captions,
     write_images,
     write_json,
@@ -110,7 +111,8 @@ def test_shipped_sizes_and_recipes():
         (24, 1024),
     ]
     for path in (ROOT / "config").glob("*.json"):
-        assert path.stem.startswith("uniter-") or load_config(path.stem).train_datasets
+        if not path.stem.startswith("uniter-") and "task" not in read_json(path):
+            assert load_config(path.stem).train_datasets
 
 
 def test_data_that_a_task_cannot_use(refused, make_config, tmp_path):

@@ -13,6 +13,6 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from uniter.reports.comparison import compare
+    from uniter.comparison.report import compare
 
     compare(args.runs, args.output_dir, args.overwrite)

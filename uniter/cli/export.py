@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _for_transformers(args: argparse.Namespace) -> None:
-    from uniter.checkpoints.hub_export import check_hub_name, export_for_transformers, push_to_hub
     from uniter.checkpoints.restore import restore_model, vocabulary_for
+    from uniter.hub.export import check_hub_name, export_for_transformers, push_to_hub
     from uniter.terminal import say
 
     if args.push_to_hub:

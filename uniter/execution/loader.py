@@ -1,12 +1,14 @@
 """Turning requests for batches into batches on the device, ahead of their use."""
 
 import gc
+import io
 import multiprocessing
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,7 +108,7 @@ def _from_workers(loader: DataLoader) -> Iterator[LoadedBatch]:
     try:
         with memory_failures(), _shared_memory_failures():
             handler = signal.getsignal(signal.SIGCHLD)
-            batches = iter(loader)
+            batches = _started(loader)
             # torch's own handler would raise wherever this rank is, and leave the others waiting.
             if threading.current_thread() is threading.main_thread() and handler is not None:
                 signal.signal(signal.SIGCHLD, handler)
@@ -120,6 +122,15 @@ def _from_workers(loader: DataLoader) -> Iterator[LoadedBatch]:
             f"A loader worker has died ({error}). Lower n_workers if memory or shared memory ran "
             "out, or run `uniter check` on the data. Then run the same command to continue."
         )
+
+
+def _started(loader: DataLoader) -> Iterator[LoadedBatch]:
+    try:
+        return iter(loader)
+    except OSError as error:
+        with redirect_stderr(io.StringIO()):  # a half-made iterator prints a traceback when freed
+            traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def checked(batch: LoadedBatch) -> Batch:

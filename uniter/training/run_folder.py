@@ -34,6 +34,8 @@ _BEFORE_THE_KEY = {
     "embedding_lr_mul": 1.0,
     "branch_from": None,
     "word_init": False,
+    "decay_share": 0.2,
+    "muon_precision": "fp32",
 }
 DECAY_START = "decay_start"
 _MAY_DIFFER_IN_A_BRANCH = ("num_train_steps", "decay", "decay_share", "branch_from", DECAY_START)

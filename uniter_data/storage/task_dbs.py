@@ -171,7 +171,8 @@ def choice_types(*lens: int) -> np.ndarray:
 
 
 def is_vcr(db_dir: str | os.PathLike[str]) -> bool:
-    return (Path(db_dir) / VCR_LENGTHS["qa"]).is_file()
+    """False for a folder that may not be read, whose opening then says so."""
+    return os.path.isfile(Path(db_dir) / VCR_LENGTHS["qa"])
 
 
 def open_any_text(db_dir: str | os.PathLike[str]) -> TxtTokLmdb:

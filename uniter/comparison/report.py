@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from uniter.comparison.run_groups import Group, differing_keys, figure_names, grouped_runs
 from uniter.evaluation.inputs import prepare_output_dir
 from uniter.reports.charts import chart_url, new_axes, thinned
 from uniter.reports.pages import REPORT, write_page
-from uniter.reports.run_groups import Group, differing_keys, figure_names, grouped_runs
 from uniter.tasks.downstream.base import as_cell
 from uniter.terminal import printable, say, say_table
 from uniter_data import InputError

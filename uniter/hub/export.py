@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from uniter.checkpoints.folder import CONFIG, WEIGHTS
 from uniter.checkpoints.head_names import as_stored
-from uniter.checkpoints.model_card import model_card
 from uniter.checkpoints.restore import RestoredModel
 from uniter.errors import RunError
+from uniter.hub.model_card import model_card
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind

@@ -16,7 +16,7 @@ from uniter_data.storage.json_files import read_json_map
 
 def model_card(restored: RestoredModel, name: str) -> str:
     environment = Environment(
-        loader=PackageLoader("uniter.checkpoints", ""),
+        loader=PackageLoader("uniter.hub", ""),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -1,0 +1,1 @@
+"""A model as a folder for transformers and the Hugging Face Hub."""
