@@ -15,6 +15,7 @@ from tests.support import BIN, PRETRAIN, ROOT, final_weights, largest_difference
 from tests.training.processes import running, wait_until
 
 PACED = str(Path(__file__).with_name("paced.py"))
+OUTLIVE = Path(__file__).with_name("outlive.py")
 
 
 class Job(ExitStack):
@@ -113,6 +114,19 @@ def test_elastic_horovodrun(horovod, make_shared, one_rank, tmp_path):
             survivors, ranks = set(ranks) - {killed}, job.training_on(size)
             assert survivors < set(ranks) and killed not in ranks
         job.finish([launcher], one_rank)
+
+
+def test_ranks_that_wait_for_a_survivor_hear_of_the_loss_too(horovod, tmp_path):
+    """Of four ranks, one has no business with the dead one. It must not sit out the timeout."""
+    hosts = tmp_path / "hosts"
+    hosts.write_text("localhost:1\n127.0.0.1:1\n127.1:1\n127.0.1:1\n")
+    command = [*with_loopback_only(), BIN / "horovodrun", "--gloo", "-np", 4, "--min-np", 3]
+    command += ["--host-discovery-script", f"cat {hosts}", "--network-interface", "lo"]
+    command += ["--output-filename", tmp_path, sys.executable, OUTLIVE]
+    with Job(tmp_path / "run") as job:
+        assert job.start(*command, UNITER_TIMEOUT_SECONDS="3600").wait(120) == 0
+    printed = "".join(path.read_text() for path in tmp_path.glob("rank.*/stdout"))
+    assert printed.count("met again: [0, 1, 2]") == 3
 
 
 def free_port():

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from uniter.engines.base import Engine, T, losing_ranks
-from uniter.engines.network import timeout_seconds
+from uniter.engines.base import Engine, RankLostError, T, losing_ranks
+from uniter.engines.network import Connection, hang_up, tcp_connections, timeout_seconds
 from uniter.terminal import warn
 from uniter_data import InputError
 
@@ -36,7 +36,8 @@ class HorovodEngine(Engine):
                 "or launch with torchrun."
             ) from None
         # Once its thread has ended, Horovod raises ValueError for not being initialised.
-        self._talking = partial(losing_ranks, HorovodInternalError, RuntimeError, ValueError)
+        self._failures = (HorovodInternalError, RuntimeError, ValueError)
+        self._to_other_ranks: set[Connection] = set()
         if self.is_elastic:
             notification_manager.init()
             notification_manager.register_listener(self)
@@ -52,11 +53,25 @@ class HorovodEngine(Engine):
                 "HOROVOD_GPU_OPERATIONS=NCCL scripts/install_horovod.sh, or launch with torchrun."
             )
 
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            with losing_ranks(*self._failures):
+                yield
+        except RankLostError:
+            # Even Horovod's shutdown leaves these open, so a rank that waits for this one, and not
+            # for the dead one, would hear of nothing until its timeout.
+            hang_up(self._to_other_ranks)
+            raise
+
     def _join(self) -> None:
+        earlier = tcp_connections() if self.is_elastic else set()
         with self._talking():
             self._start()
             self.rank, self.world_size = self._hvd.rank(), self._hvd.size()
             self.local_rank, self.local_size = self._hvd.local_rank(), self._hvd.local_size()
+        if self.is_elastic:
+            self._to_other_ranks = tcp_connections() - earlier
 
     def on_hosts_updated(self, *_: object) -> None:
         """Horovod calls this on rank 0, from another thread."""

@@ -1,13 +1,22 @@
-"""Which network interface ranks meet on, and how long they wait for each other."""
+"""Which network interface ranks meet on, how long they wait for each other, and hanging up."""
 
 import os
 import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from uniter.terminal import warn
 from uniter_data import InputError
 
 TIMEOUT = "UNITER_TIMEOUT_SECONDS"
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+
+
+class Connection(NamedTuple):
+    descriptor: int
+    family: int
+    own_address: Any
 
 
 def timeout_seconds(default: int) -> int:
@@ -64,3 +73,20 @@ def addresses() -> dict[str, list[str]]:
         if name in states and states[name].isup
     }
     return {name: of for name, of in found.items() if of}
+
+
+def tcp_connections() -> set[Connection]:
+    """This process's, whichever library made them."""
+    import psutil
+
+    found = psutil.Process().net_connections("tcp")
+    return {Connection(each.fd, each.family, each.laddr) for each in found if each.raddr}
+
+
+def hang_up(connections: Iterable[Connection]) -> None:
+    """Tell the other ends that these have ended. Closing them is left to their library."""
+    for descriptor, family, own_address in connections:
+        # The library may have closed it already, and the number may be another file's by now.
+        with suppress(OSError), socket.fromfd(descriptor, family, socket.SOCK_STREAM) as copy:
+            if copy.getsockname()[:2] == own_address:
+                copy.shutdown(socket.SHUT_RDWR)
