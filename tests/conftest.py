@@ -27,6 +27,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ["TRITON_INTERPRET"] = "1"
+OWN_PYTHONPATH = os.environ.get("PYTHONPATH", "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processes_without_triton():
+    """A CPU's users have none, and it costs each process that a test starts a second."""
+    if not torch.cuda.is_available():
+        folders = [str(ROOT / "tests" / "without_triton"), OWN_PYTHONPATH]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def skip_or_fail(reason):
@@ -59,10 +68,12 @@ def horovod():
         skip_or_fail("Horovod is not installed: scripts/install_horovod.sh needs a C++ compiler")
 
 
-@pytest.fixture(scope="session")
-def triton():
+@pytest.fixture
+def triton(monkeypatch):
+    """Also for the processes that the test starts."""
     if importlib.util.find_spec("triton") is None:
         skip_or_fail("Triton is not installed: `make triton` installs it")
+    monkeypatch.setenv("PYTHONPATH", OWN_PYTHONPATH)
 
 
 @pytest.fixture

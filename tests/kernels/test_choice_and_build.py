@@ -27,12 +27,14 @@ def test_the_kernels_compile(triton, capability):
     assert max(each["shared"] for each in built) <= SHARED_MEMORY
 
 
-def test_the_package_works_without_triton(make_config):
-    script = "import sys; sys.modules['triton'] = None; from uniter.cli.main import main\n"
+@pytest.mark.parametrize("opening", ["import triton", "sys.modules['triton'] = None"])
+def test_a_run_ends_quietly_with_triton_and_without(triton, make_config, opening):
+    script = f"import sys; {opening}; from uniter.cli.main import main\n"
     script += "sys.exit(main(sys.argv[1:]))"
     config = make_config(tasks=["itm"], static_shapes=True, num_train_steps=2)
     command = [sys.executable, "-c", script, "pretrain", "--config", config]
-    assert "Finished" in subprocess.check_output(command, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Finished" in done.stdout and done.stderr == ""
 
 
 def test_triton_is_opt_in(monkeypatch):

@@ -19,11 +19,23 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Modules live as long as the process, so no later collection need look at them."""
+    known = len(sys.modules)
+    with collector_paused():
+        yield
+        if len(sys.modules) > known:  # a program that runs many commands keeps no more garbage
+            gc.freeze()
+
+
 def skip_collection_at_exit() -> None:
     atexit.unregister(_freeze)
     atexit.register(_freeze)
 
 
 def _freeze() -> None:
-    if "triton" not in sys.modules:  # whose bindings would print each frozen object as a leak
+    if sys.modules.get("triton"):  # whose bindings would print each frozen object as a leak
+        gc.unfreeze()
+    else:
         gc.freeze()

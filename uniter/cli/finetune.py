@@ -3,7 +3,7 @@
 import argparse
 
 from uniter.cli.arguments import Parser
-from uniter.cli.collector import collector_paused
+from uniter.cli.collector import lasting_imports
 from uniter.cli.training import add_key_flags, train
 from uniter.config.finetuning import PLURALS, FinetuningConfig
 from uniter.config.task_keys import TaskKeys
@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with collector_paused():
+    with lasting_imports():
         from uniter.training.finetune import finetune, load_finetuning_config
 
     train(args, load_finetuning_config, finetune)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from uniter.cli.arguments import Parser
-from uniter.cli.collector import skip_collection_at_exit
+from uniter.cli.collector import lasting_imports, skip_collection_at_exit
 
 COMMANDS = {
     "demo": "make a small corpus, train on it and evaluate, offline",
@@ -51,8 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
         parsers[name].error(f"unknown argument {unknown[0]}.{hint}")
 
-    from uniter.errors import EXPECTED_ERRORS, error_message, exit_status, memory_failures
-    from uniter.terminal import say_error
+    with lasting_imports():  # these bring torch in
+        from uniter.errors import EXPECTED_ERRORS, error_message, exit_status, memory_failures
+        from uniter.terminal import say_error
 
     skip_collection_at_exit()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption may be beyond the locale's letters

@@ -3,7 +3,7 @@
 import argparse
 
 from uniter.cli.arguments import Parser
-from uniter.cli.collector import collector_paused
+from uniter.cli.collector import lasting_imports
 from uniter.cli.training import add_key_flags, train
 from uniter.config.schema import TrainingConfig
 
@@ -13,7 +13,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with collector_paused():
+    with lasting_imports():
         from uniter.config.files import load_config
         from uniter.training.pretrain import pretrain
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.arguments import Parser
-from uniter.cli.collector import collector_paused
+from uniter.cli.collector import lasting_imports
 
 _TEXT = (str, str | None)
 _LISTS = ("betas", "plugins", "freeze", "report_to", "train_txt_db", "train_img_db")
@@ -38,7 +38,7 @@ def add_key_flags(
 
 def train(args: argparse.Namespace, load: Callable[..., Any], run: Callable[..., Any]) -> None:
     """`load` takes the config's source, the flags and the number of ranks."""
-    with collector_paused():
+    with lasting_imports():
         import torch._dynamo  # noqa: F401 (every optimizer imports it)
 
         from uniter.engines.launch import launched

@@ -1,0 +1,5 @@
+"""On PYTHONPATH, this folder makes Python behave as if Triton were not installed."""
+
+import sys
+
+sys.modules["triton"] = None
