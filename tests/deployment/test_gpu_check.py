@@ -1,13 +1,14 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 import torch
 
 from benchmarks import gpu_check
-from tests.training.processes import wait_until
+from tests.training.processes import all_gone, wait_until
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -41,5 +42,6 @@ def test_out_of_time_it_still_writes_its_page_and_fails(tmp_path):
 def test_what_overruns_is_killed_with_its_children(tmp_path):
     log = tmp_path / "log"
     assert not gpu_check.run_for(1, ["sh", "-c", "sleep 60 & echo $!; wait"], log, os.environ)
-    pid = int(log.read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 5)
+    with suppress(psutil.NoSuchProcess):  # gone already
+        child = psutil.Process(int(log.read_text()))
+        wait_until(lambda: all_gone([child]), 5)
