@@ -127,6 +127,22 @@ def test_urls_mean_images_named_by_row_number(read, row):
     assert read("\n".join(["A title", *lines])) == expected
 
 
+@pytest.mark.parametrize("name", ["{}.jpg", "{}", "http://x.org/{}"])
+@pytest.mark.parametrize(
+    "note",
+    [{"version": "1.0"}, {"description": "Our pets"}, {"made by": {"url": "http://x.org"}}],
+)
+def test_a_note_in_a_map_of_images_is_no_caption(read, name, note):
+    rows = [(name.format(number), f"{number} dogs") for number in range(3)]
+    reported, *found = read(json.dumps(note | dict(rows)))
+    assert found == rows and reported.startswith(f"item {next(iter(note))!r}: unlike the other")
+
+
+@pytest.mark.parametrize("keys", [("a1B", "9xY", "abC"), ("1.jpg", "2.jpg", "dog.jpg")])
+def test_an_image_in_a_map_need_have_no_digit(read, keys):
+    assert read(json.dumps(dict.fromkeys(keys, "a dog"))) == [(key, "a dog") for key in keys]
+
+
 def test_broken_rows_are_named_by_line_and_the_rest_goes_on(read):
     assert read('image,caption\na,"x\ny"\nb\n,z\nc,1,2\nd,ok\ne,' + "x" * 10_001) == [
         ("a", "x\ny"),

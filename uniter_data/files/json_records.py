@@ -13,6 +13,7 @@ from uniter_data.files.lines import HEAD_LINES, Broken, TextFile
 from uniter_data.files.records import EMPTY, TITLE, Events, Passed, Record, RecordSource
 
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=JsonObject.from_pairs)
+_NO_IMAGE = "unlike the other keys, it names no image; if it is one, add its extension"
 Labelled = Iterable[tuple[object, Any]]
 
 
@@ -168,6 +169,13 @@ def _keyed_by_image(
     required = {column.role: column for column in columns if column.required}
     if set(required) != {"image", "caption"} or required["image"].is_named:
         return None
+    # Hashes may lack digits, so only among these shapes is a plain word surely no image.
+    named = sum(shape_of(key) in ("file", "URL", "number") for key in values) * 2 > len(values)
+
+    def is_note(key: str) -> bool:
+        return named and shape_of(key) in (None, "word")
+
+    values = {key: value for key, value in values.items() if not is_note(key)}
     items = list(values.values())
     cells = [as_text(leaf) for leaf in _leaves(items)]
     if not items or any(shape_of(text) in ("file", "URL") for text in cells):
@@ -190,11 +198,14 @@ def _keyed_by_image(
 
     else:
         return None
-    return _source(
-        file,
-        "a JSON map from image to captions",
-        lambda: ((key, fields(key, value)) for key, value in json_entries(file, "")),
-    )
+
+    def events() -> Events:
+        name = str(file)
+        for key, value in json_entries(file, ""):
+            where = f"{name}, item {key!r}"
+            yield Broken(where, _NO_IMAGE) if is_note(key) else _event(where, fields(key, value))
+
+    return RecordSource("a JSON map from image to captions", events)
 
 
 def _map_of_rows(file: TextFile, values: dict[str, Any]) -> RecordSource:
