@@ -19,7 +19,7 @@ from uniter_model.downstream.heads import (
     VqaHead,
     region_counts,
 )
-from uniter_model.downstream.ranking import hard_negative_losses, hinge_loss, wrong_region_loss
+from uniter_model.downstream.ranking import hardest_scores, hinge_loss, wrong_region_loss
 from uniter_model.layout import run_starts
 from uniter_model.objectives import answer_losses, label_loss
 from uniter_model.padded import Batch, pack_model_inputs
@@ -162,8 +162,8 @@ class UniterForImageTextRetrievalHardNeg(UniterForImageTextRetrieval):
         batch = batch | {name: batch[name].expand(rows, *batch[name].shape[1:]) for name in shared}
         if not compute_loss:
             return self._scores_of(batch)[:, None]
-        sizes, packed = ([rows], self.hard_size), self._packed(batch)
-        return torch.stack(hard_negative_losses(self, self.uniter, packed, *sizes, self.margin))
+        (scores,) = hardest_scores(self, self.uniter, self._packed(batch), [rows], self.hard_size)
+        return hinge_loss(scores[0], scores[1:], self.margin)[None]
 
 
 class UniterForReferringExpressionComprehension(_WithEncoder, RegionHead):

@@ -18,6 +18,17 @@ def hinge_loss(positives: Tensor, negatives: Tensor, margin: float) -> Tensor:
     return (margin + negatives.sigmoid() - positives.sigmoid()).clamp(min=0)
 
 
+def group_cross_entropy(scores: Tensor, true_rows: Tensor) -> Tensor:
+    """For each row (B,), the loss of choosing its group's true row among that group.
+
+    scores: (B,). true_rows: (B,), the same for all rows of a group.
+    """
+    scores = scores.float()
+    tops = scores.detach().scatter_reduce(0, true_rows, scores.detach(), "amax")[true_rows]
+    sums = torch.zeros_like(scores).index_add(0, true_rows, (scores - tops).exp())
+    return sums[true_rows].log() + (tops - scores[true_rows])
+
+
 def wrong_region_loss(
     scores: Tensor, targets: Tensor, counts: Tensor, draws: Tensor, margin: float, hard_ratio: float
 ) -> Tensor:
@@ -77,15 +88,10 @@ def _cls_outputs(lens: Tensor, longest: int) -> Batch:
     return {"row_lens": lens, "max_row_len": longest, "outputs": run_starts(lens), "max_outputs": 1}
 
 
-def hard_negative_losses(
-    head: RankHead,
-    uniter: UniterModel,
-    batch: Batch,
-    group_sizes: list[int],
-    hard_size: int,
-    margin: float,
-) -> list[Tensor]:
-    """For each group of rows, whose first is true: the hinge of its hardest ones, largest first."""
+def hardest_scores(
+    head: RankHead, uniter: UniterModel, batch: Batch, group_sizes: list[int], hard_size: int
+) -> tuple[Tensor, ...]:
+    """For each group of rows, whose first is true: its score, then the highest of the others'."""
     was_training = uniter.training
     try:
         with torch.no_grad():
@@ -99,4 +105,4 @@ def hard_negative_losses(
         chosen.append(first + torch.cat([hardest.new_zeros(1), hardest]))
         first += len(group)
     trained = head.scores(uniter, _chosen_rows(batch, torch.cat(chosen)))
-    return [hinge_loss(g[0], g[1:], margin) for g in trained.split([len(c) for c in chosen])]
+    return trained.split([len(rows) for rows in chosen])

@@ -26,7 +26,7 @@ from uniter.training.trainer import Trainer
 from uniter_data.batching.plan import plan_by_count
 from uniter_data.storage.joined_images import JoinedImages
 from uniter_data.storage.task_dbs import VcrTrueChoices
-from uniter_model.downstream.ranking import wrong_region_loss
+from uniter_model.downstream.ranking import group_cross_entropy, wrong_region_loss
 
 VARIANTS = {
     "vqa": ("vqa", {"train_batch_size": 150, "lr_mul": 10}),
@@ -36,6 +36,7 @@ VARIANTS = {
     "triplet": ("nlvr2_triplet", {"train_batch_size": 300}),
     "random": ("itm", {"train_batch_size": 8, "negative_size": 2, "inf_minibatch_size": 4}),
     "hard": ("itm", {"train_batch_size": 2, "negative_size": 399, "hard_neg_size": 3}),
+    "choice": ("itm", {"train_batch_size": 6, "negative_size": 2, "train_loss": "CLS"}),
     "cls": ("re_mlp1", {"train_batch_size": 5, "conf_th": -1, "num_bb": 100, "mask_dir": "x"}),
     "rank": ("re_mlp2", {"train_batch_size": 5, "train_loss": "rank", "decay": "linear"}),
     "vcr": ("vcr", {"train_batch_size": 700, "max_txt_len": 220, "checkpoint_from": "pretrain"}),
@@ -203,3 +204,25 @@ def test_the_ranking_loss_takes_one_real_wrong_region(count, target, draw, hard_
     wrong_region_loss(padded, *given, 0.2, hard_ratio).sum().backward()
     signs = scores.grad[0].sign().tolist()
     assert signs == [0] * 4 if count == 1 else signs[target] == -1 and signs[:count].count(1) == 1
+
+
+@given(st.lists(st.lists(st.floats(-300, 300), min_size=1, max_size=5), min_size=1, max_size=4))
+def test_a_groups_cross_entropy_is_pytorchs(groups):
+    sizes = torch.tensor([len(group) for group in groups])
+    scores = torch.tensor([score for group in groups for score in group], requires_grad=True)
+    found = group_cross_entropy(scores, (sizes.cumsum(0) - sizes).repeat_interleave(sizes))
+    each = [-group.log_softmax(0)[0].expand(len(group)) for group in scores.split(sizes.tolist())]
+    torch.testing.assert_close(found, expected := torch.cat(each))
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), scores) for x in (found, expected)))
+
+
+@pytest.mark.parametrize("variant, negatives", [("random", 4), ("hard", 3)])
+def test_retrievals_losses_where_all_scores_tie(cli, original, variant, negatives, tmp_path):
+    weights = torch.load(original.pretrained)
+    weights["itm_output.weight"].zero_()
+    torch.save(weights, tied := tmp_path / "tied.pt")
+    for loss, expected in (({}, 0.2), ({"train_loss": "cls"}, np.log(1 + negatives))):
+        run, keys = tmp_path / str(len(loss)), {"num_train_steps": 1, "checkpoint": str(tied)}
+        cli(*command(original, variant, run, **keys, **loss))
+        kinds = 2 if variant == "hard" else 1
+        assert logged(run)[0]["loss"] == pytest.approx(kinds * expected, rel=1e-5)

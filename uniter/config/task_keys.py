@@ -21,7 +21,9 @@ class TaskKeys:
     inf_minibatch_size: Count = key("retrieval: images for a caption, unless full_val", 400)
     margin: NonNegative = key("retrieval, referring: of the ranking loss", 0.2)
     mlp: Literal[1, 2] = key("referring: layers of the head", 1)
-    train_loss: Annotated[Literal["cls", "rank"], AnyCase] = key("referring: cls or rank", "cls")
+    train_loss: Annotated[Literal["cls", "rank"], AnyCase] | None = key(
+        "cls or rank; default: cls for referring, rank for retrieval", None
+    )
     hard_ratio: Probability = key("referring: how often rank takes the hardest region", 0.3)
     checkpoint_from: Annotated[Literal["pretrain", "vcr_pretrain"], AnyCase] = key(
         "vcr: accepted, but the checkpoint's shapes decide", "pretrain"

@@ -45,7 +45,8 @@ class ReferringTask(PublishedTask):
 
     def fit_head_settings(self, sources: Sequence[Source]) -> Mapping[str, Any]:
         keys = self.training_keys(sources)
-        return {name: getattr(keys, name) for name in self.options}
+        settings = {name: getattr(keys, name) for name in self.options}
+        return settings | {"train_loss": keys.train_loss or "cls"}
 
     @classmethod
     def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any]:

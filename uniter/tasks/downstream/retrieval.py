@@ -17,7 +17,12 @@ from uniter_data.datasets.downstream.retrieval import HardNegativeGroups, Images
 from uniter_data.storage.json_files import write_json
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.downstream.heads import RankHead
-from uniter_model.downstream.ranking import hard_negative_losses, hinge_loss, scores_in_passes
+from uniter_model.downstream.ranking import (
+    group_cross_entropy,
+    hardest_scores,
+    hinge_loss,
+    scores_in_passes,
+)
 from uniter_model.weights import State
 
 RECALL_AT = (1, 5, 10)
@@ -38,7 +43,7 @@ class RetrievalTask(PublishedTask):
     """In evaluation, an example is an image with all of the captions."""
 
     options = task_keys(
-        "negative_size", "hard_neg_size", "margin", "full_val", "inf_minibatch_size"
+        "negative_size", "hard_neg_size", "train_loss", "margin", "full_val", "inf_minibatch_size"
     )
     head_parts = ("rank_output",)
     zero_shot_from = "itm_output"
@@ -70,7 +75,11 @@ class RetrievalTask(PublishedTask):
                 f"hard_neg_size ({keys.hard_neg_size}) is chosen among negative_size "
                 f"({keys.negative_size}). Raise that."
             )
-        return {"margin": keys.margin, "hard_neg_size": keys.hard_neg_size}
+        return {
+            "margin": keys.margin,
+            "hard_neg_size": keys.hard_neg_size,
+            "train_loss": keys.train_loss or "rank",
+        }
 
     @classmethod
     def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any]:
@@ -116,15 +125,21 @@ class RetrievalTask(PublishedTask):
         if hard_size := self.head_settings["hard_neg_size"]:
             firsts = (after_true == 0).nonzero()[:, 0].tolist()
             sizes = np.diff([*firsts, len(after_true)]).tolist()
-            parts = cast(RankHead, self.head(model)), model.uniter, batch
-            losses = hard_negative_losses(*parts, sizes, hard_size, self._margin)
-            return {"loss": torch.cat(losses).sum()}
-        scores = self.scores(model, batch)
-        positives = scores[torch.arange(len(scores), device=scores.device) - after_true]
-        return {
-            "loss": (hinge_loss(positives, scores, self._margin) * (after_true > 0)).sum(),
-            "acc": (positives > scores).sum(),
-        }
+            head = cast(RankHead, self.head(model))
+            groups = hardest_scores(head, model.uniter, batch, sizes, hard_size)
+            places = torch.cat([torch.arange(len(g), device=g.device) for g in groups])
+            return {"loss": self._sum_over_negatives(torch.cat(groups), places)["loss"]}
+        return self._sum_over_negatives(self.scores(model, batch), after_true)
+
+    def _sum_over_negatives(self, scores: Tensor, after_true: Tensor) -> dict[str, Tensor]:
+        """scores: (B,). after_true: (B,), how far each row is behind its group's true one."""
+        true_rows = torch.arange(len(scores), device=scores.device) - after_true
+        positives = scores[true_rows]
+        if self.head_settings["train_loss"] == "cls":
+            losses = group_cross_entropy(scores, true_rows)
+        else:
+            losses = hinge_loss(positives, scores, self._margin)
+        return {"loss": (losses * (after_true > 0)).sum(), "acc": (positives > scores).sum()}
 
     def counts(self, batch: Batch) -> dict[str, int]:
         """The two kinds of hard groups each have a mean of their own, and those are added."""
