@@ -78,7 +78,8 @@ def retrieval(data: Path, folder: Path, flags: list[str]) -> None:
     keys = [
         *("--task=retrieval", "--train_img_db", IMAGES),
         *("--train_txt_db", "data/flickr8k/train", "--test_txt_db", folder / "dev"),
-        *("--train_batch_size=64", "--num_train_steps=800", "--optim=muon"),
+        *("--train_loss=cls", "--negative_size=3"),
+        *("--train_batch_size=32", "--num_train_steps=2600", "--optim=muon"),
         *("--learning_rate=2e-3", "--weight_decay=0.1", "--dropout=0"),
     ]
     over_seeds("retrieval", [*keys, *flags], folder, "img_r1", "txt_r1", start="match")
