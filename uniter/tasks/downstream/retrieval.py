@@ -127,7 +127,7 @@ class RetrievalTask(PublishedTask):
             sizes = np.diff([*firsts, len(after_true)]).tolist()
             head = cast(RankHead, self.head(model))
             groups = hardest_scores(head, model.uniter, batch, sizes, hard_size)
-            places = torch.cat([torch.arange(len(g), device=g.device) for g in groups])
+            places = after_true[after_true <= hard_size]
             return {"loss": self._sum_over_negatives(torch.cat(groups), places)["loss"]}
         return self._sum_over_negatives(self.scores(model, batch), after_true)
 
