@@ -1,5 +1,6 @@
-# GPU: docker build -t uniter .
-# CPU: docker build -t uniter-cpu --build-arg BASE_IMAGE=python:3.11-bookworm --build-arg DEVICE=cpu .
+# NVIDIA's base, with apex:  docker build -t uniter .
+# A plain base, for GPUs:    docker build -t uniter-gpu --build-arg BASE_IMAGE=python:3.11-slim-bookworm .
+# A plain base, for CPUs:    the same, with --build-arg DEVICE=cpu
 ARG BASE_IMAGE=nvcr.io/nvidia/pytorch:25.11-py3
 # hadolint ignore=DL3006
 FROM ${BASE_IMAGE}
@@ -7,11 +8,18 @@ ARG DEVICE=gpu
 
 WORKDIR /opt/uniter
 # The slow steps come first, so that a change to the code does not rebuild Horovod.
+COPY scripts/docker/install_system.sh scripts/docker/install_torch.sh scripts/docker/
+RUN scripts/docker/install_system.sh && scripts/docker/install_torch.sh "${DEVICE}"
+
 COPY scripts/install_horovod.sh scripts/
-COPY scripts/docker scripts/docker
-RUN scripts/docker/install_system.sh && scripts/docker/install_base.sh "${DEVICE}"
+COPY scripts/docker/keep_torch.sh scripts/docker/
+RUN if [ "${DEVICE}" = gpu ]; then export HOROVOD_GPU_OPERATIONS=NCCL; fi \
+    && UNITER_CACHE=/tmp/horovod PIP_NO_CACHE_DIR=1 scripts/docker/keep_torch.sh scripts/install_horovod.sh \
+    && rm -rf /tmp/horovod
 
 COPY . .
 RUN scripts/docker/install_package.sh && uniter doctor
 
+# Under a read-only root, compiled kernels still need a place that they can be loaded from.
+VOLUME /tmp
 CMD ["uniter", "--help"]

@@ -5,6 +5,6 @@ set -euo pipefail
 
 gpus=$(nvidia-smi --list-gpus | wc -l)
 # torchrun passes on the SIGTERM of `docker stop`, and the ranks save.
-exec docker run --rm --init --gpus all --ipc=host --stop-timeout 120 \
+exec docker run --rm --init --gpus all --ipc=host --stop-timeout 120 --user "$(id -u):$(id -g)" \
     --volume "$PWD:/job" --workdir /job "${IMAGE:-uniter}" \
     torchrun --standalone --nproc-per-node "$gpus" /opt/uniter/scripts/pretrain.py --config "$@"

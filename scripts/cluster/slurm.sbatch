@@ -18,12 +18,14 @@ srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RA
     -m uniter pretrain --config "$@" &
 training=$!
 
-# Five minutes before the limit, ask one rank to stop: all save and exit. The launchers are not
-# signalled, as they would kill their ranks within seconds. This script runs on the first host.
-save_and_requeue() {
+# Ask one rank to stop: all save and exit. The launchers are not signalled, as they would give their
+# ranks only half a minute. This script runs on the first host, and the job ends when it does.
+save() {
     pkill -USR1 --uid "$UID" --oldest --full -- '-u -m uniter pretrain'
-    wait "$training"
-    exec scontrol requeue "$SLURM_JOB_ID"
+    until wait "$training"; status=$?; ! kill -0 "$training" 2>/dev/null; do :; done
 }
-trap save_and_requeue USR1
+# USR1 comes five minutes before the limit. TERM is a pre-emption, which Slurm itself requeues, or
+# an scancel, which must not be.
+trap 'save; exec scontrol requeue "$SLURM_JOB_ID"' USR1
+trap 'save; exit "$status"' TERM HUP
 wait "$training"
