@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint horovod triton img2dataset gpu-check
+# The tests with the given marks. Where there is no GPU, those that need one get a simulated one.
+define pytest
+$(BIN)/pytest -n 2 --dist worksteal --ignore tests/gpu -m '$(1)'
+UNITER_SIMULATED_GPU=$$($(BIN)/python -c 'import torch; print(int(not torch.cuda.is_available()))') \
+	$(BIN)/pytest -n 2 --dist worksteal tests/gpu -m '$(1)'
+endef
+
+.PHONY: install demo test quick test-long benchmarks lint horovod triton img2dataset gpu-check
 
 install: .venv/installed
 
@@ -12,7 +19,16 @@ demo: .venv/installed
 # The tests start hundreds of processes, which may be forbidden to cache bytecode themselves.
 test: lint horovod triton img2dataset
 	$(BIN)/python -m compileall -q uniter uniter_data model
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(call pytest,not long)
+
+quick: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/gpu -m 'not long and not slow'
+
+benchmarks: .venv/dev-installed horovod
+	$(BIN)/python -m benchmarks $(BENCHMARKS)
+
+test-long: horovod triton
+	$(call pytest,long)
 
 # mypy finds `model/` and `config/` under their installed names through these links.
 lint: .venv/dev-installed

@@ -1,6 +1,7 @@
 """Runs the benchmarks, each in a process of its own, and prints their figures."""
 
 import argparse
+import importlib.util
 import platform
 import sys
 import tempfile
@@ -9,13 +10,19 @@ from pathlib import Path
 
 import torch
 
+if importlib.util.find_spec("msgpack_numpy") is None:
+    sys.exit("The benchmarks need more packages. `make benchmarks` installs them, and runs this.")
+
 from benchmarks import (
+    cold,
+    corpus,
     downstream,
     evaluation,
     gpu,
     kernels,
     loading,
     memory,
+    metrics,
     operators,
     preparing,
     quality,
@@ -23,6 +30,7 @@ from benchmarks import (
     saving,
     scale,
     shards,
+    sizing,
     training,
 )
 from benchmarks.measure import Setting, in_own_process
@@ -32,6 +40,8 @@ BENCHMARKS = {
     "base": training.base,
     "muon": training.muon,
     "loading": loading.run,
+    "masking": loading.masking,
+    "cold": cold.run,
     "eval": evaluation.run,
     "vqa": downstream.vqa,
     "retrieval": downstream.retrieval,
@@ -39,6 +49,7 @@ BENCHMARKS = {
     "memory": memory.run,
     "operators": operators.run,
     "scale": scale.run,
+    "corpus": corpus.run,
     "shards": shards.run,
     "ranks": ranks.run,
     "save": saving.run,
@@ -46,7 +57,12 @@ BENCHMARKS = {
     "features": preparing.features,
     "tar": preparing.tar,
     "extraction": preparing.extraction,
+    "append": preparing.appending,
+    "metrics": metrics.run,
+    "dry_run": sizing.dry_run,
+    "compare": sizing.comparing,
     "quality": quality.run,
+    "schemes": quality.schemes,
 }
 ON_A_GPU = {  # those that compile come last, as they take longest
     "base": gpu.base,

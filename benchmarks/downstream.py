@@ -14,13 +14,14 @@ from benchmarks.peer_process import PeerProcess
 from benchmarks.training import Ours, compare, timed
 from uniter.config.files import read_model_config
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
-from uniter.execution.device import Compute, choose_compute
-from uniter.execution.loader import to_device
-from uniter.execution.loop import Loop, Reading
+from uniter.distributed.base import Engine
+from uniter.runtime.device import Compute, choose_compute
+from uniter.runtime.loader import to_device
+from uniter.runtime.loop import EvalJob, Loop
 from uniter.tasks import Source
 from uniter.tasks.downstream.retrieval import RetrievalTask
 from uniter.tasks.downstream.vqa import UNITERS_ANSWERS
+from uniter.tasks.totals import read_for_validation, sum_up_validation
 from uniter.training.finetune import load_finetuning_config
 from uniter_data import (
     Batch,
@@ -30,10 +31,11 @@ from uniter_data import (
     TxtTokLmdbWriter,
     vqa_collate,
 )
+from uniter_data.batching.padding import PaddedBatch
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.backbone import Pooler
 from uniter_model.heads import AnswerHead
-from uniter_model.objectives import answer_losses
+from uniter_model.losses import answer_losses
 
 BUDGET, PEERS_ROWS = 10240, 400  # the peer's is UNITER's inf_minibatch_size
 
@@ -44,7 +46,7 @@ class PooledPeer(Peer):
         self.pooler, self.rank_output = Pooler(config), nn.Linear(config.hidden_size, 1)
         self.vqa_output = AnswerHead(config.hidden_size, UNITERS_ANSWERS)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: PaddedBatch) -> Tensor:
         scores = self.vqa_output(self.pooler(self.hidden(batch)))
         return answer_losses(scores, batch["targets"]).sum(1).mean()
 
@@ -62,6 +64,7 @@ def vqa(setting: Setting) -> list[str]:
             labels = generator.choice(UNITERS_ANSWERS, 2, replace=False).tolist()
             writer.add(id_, **texts[id_], target={"labels": labels, "scores": [1.0, 0.3]})
     keys = {"task": "vqa", "output_dir": "unused", "model_config": "small", "n_workers": 0}
+    keys["num_train_steps"] = 1000
     data = {"train_txt_db": str(setting.folder / "questions"), "train_img_db": str(img_db)}
     with PeerProcess() as apart:
         ours = Ours(load_finetuning_config(None, keys | data), collate=vqa_collate)
@@ -88,9 +91,9 @@ def _our_matrix(
 def _recalls(
     task: RetrievalTask, model: UniterForPretraining, source: Source, compute: Compute
 ) -> dict[str, float]:
-    reading = Reading(task.dataset(source), model, task.read_for_validation)
+    reading = EvalJob(task.dataset(source), model, partial(read_for_validation, task))
     (results,) = Loop(Engine(), compute, BUDGET).whole([reading])
-    return task.sum_up_validation(results).means()
+    return sum_up_validation(task, results).means()
 
 
 def _source(txt_db: Path, img_db: Path) -> Source:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.finetuning import RECIPE, over_seeds
+from benchmarks.finetuning import BLIND, RECIPE, over_seeds
 from benchmarks.puzzles import write_puzzles
 from benchmarks.seeds import DEV, IMAGES, SEEDS, command, spread, trained
 from uniter_data import TxtTokLmdb
@@ -36,7 +36,7 @@ def ve(data: Path, folder: Path, flags: list[str]) -> None:
     recipe = ["--epochs=4", "--learning_rate=5e-4", "--train_batch_size=1280"]
     keys = ["--task=ve", *_picked_on_training(folder), *recipe, *flags]
     over_seeds("ve", keys, folder, "acc", start="best")
-    over_seeds("ve, blind", [*keys, "--blind"], folder, "acc", start="best-blind")
+    over_seeds("ve, blind", [*keys, *BLIND], folder, "acc", start="best-blind")
 
 
 def _picked_on_training(folder: Path) -> list[object]:

@@ -11,10 +11,11 @@ from typing import Any
 from benchmarks.seeds import IMAGES, SEEDS, command, spread, trained
 from uniter_data.storage.json_files import read_json_map
 
+BLIND = ["--blind", "--match_sighted_batches=false"]
 STARTS = {
     "pretrained": ("best", []),
     "from scratch": (None, ["--model_config", "tiny-deep"]),
-    "pretrained, blind": ("best-blind", ["--blind"]),
+    "pretrained, blind": ("best-blind", BLIND),
 }
 RECIPE = ["--epochs=20", "--learning_rate=1e-3", "--dropout=0", "--train_batch_size=1280"]
 

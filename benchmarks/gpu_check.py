@@ -2,25 +2,29 @@
 
 import argparse
 import importlib.util
+import json
 import os
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree import ElementTree
 
 import psutil
 import torch
 
-from uniter.inspection.doctor import examine
-from uniter.reports.pages import REPORT, write_page
+from benchmarks.outcome_log import OUTCOME_LOG
+from uniter.checks.doctor import examine
+from uniter.outputs import REPORT
+from uniter.reports.pages import write_page
 from uniter.terminal import say, say_error
 
 ROOT = Path(__file__).parent.parent
 _NEEDED = ("hypothesis", "msgpack_numpy", "pytest", "xdist")
+_TESTS = ("tests/gpu", "tests/kernels")
 TARGETS = {  # for an H100
     "base": "mlm 2× the peer, 40% of the peak, under 5% waiting; the mix 0.85× mlm",
     "small": "4× the peer",
@@ -55,32 +59,30 @@ def run_for(seconds: float, command: list[str], log: Path, env: dict[str, str]) 
     return True
 
 
-def run_tests(folder: Path, seconds: float, env: dict[str, str]) -> list[Result]:
-    results, workers = Path(env["TMPDIR"]) / "tests.xml", min(8, max(2, (os.cpu_count() or 1) // 3))
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/gpu",
-        "tests/kernels",
-        f"--junitxml={results}",
-    ]
-    command += ["-v", "-n", str(workers), "--dist", "worksteal", "-p", "no:cacheprovider"]
-    in_time = run_for(seconds, command, folder / "tests.log", env)
-    if not (in_time and results.exists()):
-        return [Result("the tests", "failed" if in_time else "out of time", ["See tests.log."])]
-    return read_tests(results)
+def run_tests(
+    folder: Path, seconds: float, env: dict[str, str], paths: Sequence[str] = _TESTS
+) -> list[Result]:
+    """Those that finished, also when the time ran out."""
+    log, workers = Path(env["TMPDIR"]) / "tests.jsonl", min(8, max(2, (os.cpu_count() or 1) // 3))
+    log.touch()
+    command = [sys.executable, "-m", "pytest", *paths, "-v", "-n", str(workers), "--dist"]
+    command += ["worksteal", "-p", "no:cacheprovider", "-p", "benchmarks.outcome_log"]
+    in_time = run_for(seconds, command, folder / "tests.log", env | {OUTCOME_LOG: str(log)})
+    results = read_tests(log)
+    if not (in_time and results):
+        name = "the other tests" if results else "the tests"
+        results.append(Result(name, "failed" if in_time else "out of time", ["See tests.log."]))
+    return results
 
 
-def read_tests(junit: Path) -> list[Result]:
-    results = []
-    for case in ElementTree.parse(junit).iter("testcase"):
-        name = case.get("name", "").removeprefix("test_").replace("_", " ")
-        marks = [mark for mark in case if mark.tag in ("failure", "error", "skipped")]
-        state = "skipped" if {mark.tag for mark in marks} == {"skipped"} else "failed"
-        details = [mark.get("message", "")[:400] for mark in marks]
-        results.append(Result(name, state if marks else "passed", details))
-    return sorted(results, key=lambda result: result.name)
+def read_tests(log: Path) -> list[Result]:
+    results: dict[str, Result] = {}
+    for line in log.read_text().split("\n")[:-1]:  # a kill may have cut the last line short
+        test, state, detail = json.loads(line)
+        name = test.rpartition("::")[2].removeprefix("test_").replace("_", " ")
+        if state == "failed" or test not in results:
+            results[test] = Result(name, state, [detail[:400]] if detail else [])
+    return sorted(results.values(), key=lambda result: result.name)
 
 
 def read_benchmarks(printed: str, in_time: bool) -> list[Result]:
@@ -108,9 +110,14 @@ def check(folder: Path, seconds: float, rehearses: bool) -> bool:
         env = os.environ | {"TMPDIR": scratch}
         env.pop("CI", None)  # a user's node need not have the reference data
         if rehearses:
-            env |= {"UNITER_REHEARSE": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+            env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
         say(f"Running the tests; see {folder / 'tests.log'}.")
-        tests = run_tests(folder, 0.6 * seconds, env)
+        if rehearses:
+            tests = run_tests(
+                folder, 0.6 * seconds, env | {"UNITER_SIMULATED_GPU": "1"}, _TESTS[:1]
+            )
+        else:
+            tests = run_tests(folder, 0.6 * seconds, env)
         say(f"Running the benchmarks; see {folder / 'benchmarks.log'}.")
         command = [sys.executable, "-m", "benchmarks", *TARGETS]
         command += ["--rehearse", "--repeats=1"] if rehearses else ["--device=cuda", "--repeats=3"]
@@ -119,7 +126,7 @@ def check(folder: Path, seconds: float, rehearses: bool) -> bool:
     benchmarks = read_benchmarks((folder / "benchmarks.log").read_text(errors="replace"), in_time)
     taken = time.monotonic() - started
     write_page(
-        folder,
+        folder / REPORT,
         "gpu_check.html",
         title="GPU check",
         subtitle=f"{socket.gethostname()}, {time.strftime('%F')}, {taken:.0f} s",

@@ -9,18 +9,18 @@ from torch import Tensor
 from benchmarks.data import caption_lengths, region_counts
 from benchmarks.measure import Setting, interleaved, ratio
 from uniter_model.kernels.attention import attend
-from uniter_model.kernels.choice import triton_obstacle
+from uniter_model.kernels.choice import triton_unsupported_reason
 from uniter_model.kernels.packed_attention import PackedRows, packed_attention
 from uniter_model.kernels.transport import plain_transport_plan, transport_plan
-from uniter_model.layout import Grid, Layout
+from uniter_model.layout import Layout, RowGrid
 
 _HEADS, _DROPOUT, _CALLS = 12, 0.1, 20
 
 
 def run(setting: Setting) -> list[str]:
     device = torch.device(setting.device)
-    if obstacle := triton_obstacle(device):
-        return [f"not run: {obstacle}"]
+    if reason := triton_unsupported_reason(device):
+        return [f"not run: {reason}"]
     count, heads = (3, 1) if setting.rehearses else (200, _HEADS)
     words = torch.tensor(caption_lengths(count) + 2, device=device)
     regions = torch.tensor(region_counts(count), device=device)
@@ -43,7 +43,7 @@ def _attentions(lens: Tensor, heads: int) -> dict[str, Callable[[], object]]:
     dtype = torch.bfloat16 if lens.is_cuda else torch.float32
     values = torch.randn(total, 3, heads, 64, dtype=dtype, device=lens.device)
     rows = PackedRows.of(lens, longest, total, None, False)._replace(on_triton=True)
-    layout, bounds = Layout.of(Grid.of(lens, longest, total)), rows.bounds.int()
+    layout, bounds = Layout.of(RowGrid.of(lens, longest, total)), rows.bounds.int()
 
     def on_a_grid(qkv: Tensor) -> Tensor:
         query, key, value = layout.keys.pad(qkv).permute(2, 0, 3, 1, 4)

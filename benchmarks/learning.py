@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import fmean
 
 import uniter
-from benchmarks.seeds import DEV, IMAGES, SEEDS, command, spread, trained
+from benchmarks.seeds import DEV, FOIL_MAKER, IMAGES, SEEDS, command, spread, trained
+from uniter.config.commands import Decoding
 from uniter.inference import generate_file as files
-from uniter.inference.generation import Decoding
 from uniter.inference.runner import Runner
+from uniter.inference.text_metrics import nli_metrics, text_metrics
 from uniter_data.storage.json_files import read_json_map
 
 _ON_DEV = ("--txt_db", DEV, "--img_db", IMAGES)
-_FOIL_MAKER = Path(__file__).parent.parent / "examples/colour_foils.py"
 
 
 def _evaluated(recipe: str, *flags: object) -> None:
@@ -47,7 +47,7 @@ def best() -> None:
 def foils() -> None:
     pairs, scores = Path("runs/foils.jsonl"), Path("runs/foil-scores.jsonl")
     pairs.parent.mkdir(exist_ok=True)
-    pairs.write_bytes(subprocess.check_output([sys.executable, _FOIL_MAKER, DEV]))
+    pairs.write_bytes(subprocess.check_output([sys.executable, FOIL_MAKER, DEV]))
     for recipe, field in (("best", '"wins": true'), ("best-blind", '"blind_wins": true')):
         shares = []
         for seed in SEEDS:
@@ -86,7 +86,7 @@ def caption() -> None:
             _generated(runner, files.caption_prompts(runner, Path(DEV), shuffled), beams)
             for runner in runners
         )
-        _show(f"caption, {name}", map(files.text_metrics, results), ".1f")
+        _show(f"caption, {name}", map(text_metrics, results), ".1f")
 
 
 def nli() -> None:
@@ -100,12 +100,12 @@ def nli() -> None:
             output_dir=f"runs/nli-{seed}",
         )
         prompts = files.text_prompts(run.model.runner, "nli", Path("snli_dev.tsv"), {})
-        found.append(files.nli_metrics(_generated(run.model.runner, prompts)))
+        found.append(nli_metrics(_generated(run.model.runner, prompts)))
     _show("nli", found)
 
 
 def _generated(runner: Runner, prompts: files.Prompts, beams: int = 1) -> list:
-    return files.generate_all(runner, prompts, None, 64, Decoding(beams=beams))
+    return files.generate_all(runner, prompts, None, Decoding(beams=beams))
 
 
 def _show(name: str, by_seed: Iterable[dict[str, float]], form: str = ".1%") -> None:

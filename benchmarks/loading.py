@@ -1,7 +1,9 @@
 """Loading and collating on one core, against a plain reading of the format."""
 
 import random
+from functools import partial
 from statistics import median
+from typing import get_args
 
 import lz4.frame
 import msgpack
@@ -10,10 +12,20 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.data import databases
+from benchmarks.data import databases, english_captions
 from benchmarks.measure import Setting, interleaved, ratio
-from uniter.execution.device import keep_freed_memory
-from uniter_data import Batch, DetectFeatLmdb, MlmDataset, TxtTokLmdb, pack_rows
+from uniter.config.masking import scheme_of
+from uniter.config.schema import MaskedUnit, MaskingKeys
+from uniter.runtime.device import keep_freed_memory
+from uniter_data import (
+    BlindMlmDataset,
+    DetectFeatLmdb,
+    MlmDataset,
+    RowDataset,
+    TxtTokLmdb,
+    pack_rows,
+)
+from uniter_data.batching.padding import PaddedBatch
 from uniter_data.batching.plan import plan_epoch
 
 
@@ -36,7 +48,7 @@ def plain_item(txt_db: TxtTokLmdb, img_db: DetectFeatLmdb, id_: str) -> tuple[to
     return txt_db.combine_inputs(ids), features, boxes, attended, torch.tensor([-1, *labels, -1])
 
 
-def plain_collate(items: list[tuple[torch.Tensor, ...]]) -> Batch:
+def plain_collate(items: list[tuple[torch.Tensor, ...]]) -> PaddedBatch:
     names = ("input_ids", "img_feat", "img_pos_feat", "attn_masks", "txt_labels")
     batch = {
         name: pad_sequence(list(column), batch_first=True, padding_value=-(name == "txt_labels"))
@@ -74,3 +86,38 @@ def run(setting: Setting) -> list[str]:
         )
         keep_freed_memory()
     return lines
+
+
+def masking(setting: Setting) -> list[str]:
+    """Loading under each scheme against the default. The captions are English, in real tokens."""
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    txt_db = TxtTokLmdb(english_captions(setting))
+    img_db, lines = DetectFeatLmdb(databases(setting)[1]), []
+    schemes = {
+        f"{unit}{', ' + words if words else ''}": scheme_of(
+            MaskingKeys(masking=unit, mask_words=words, mask_words_share=0.8), txt_db.vocabulary
+        )
+        for words in (None, "content")
+        for unit in get_args(MaskedUnit)
+    }
+    for title, make in (
+        ("with images", partial(MlmDataset, txt_db, img_db)),
+        ("blind", partial(BlindMlmDataset, txt_db)),
+    ):
+        datasets = {name: make(scheme=scheme) for name, scheme in schemes.items()}
+        plan = plan_epoch(datasets["token"].sizes(0), 10240, seed=0)
+        # Batch by batch, as the differences are smaller than the machine's drift over an epoch.
+        rounds = [
+            interleaved({n: partial(_load, d, indices) for n, d in datasets.items()}, 1)
+            for _ in range(setting.repeats)
+            for indices in plan
+        ]
+        for name in list(datasets)[1:]:
+            speed = median(times["token"][0] / times[name][0] for times in rounds)
+            lines.append(f"{title}, {name}: {speed:.2f}× the default's speed")
+    return lines
+
+
+def _load(dataset: RowDataset, indices: np.ndarray) -> None:
+    pack_rows(dataset.rows(indices, 0))

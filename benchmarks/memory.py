@@ -7,7 +7,7 @@ from benchmarks.measure import Setting, in_own_process, memory_mb, ratio
 from benchmarks.peer import PeerTrainer, padded_batch
 from benchmarks.training import Ours
 from uniter.config.files import read_model_config
-from uniter.execution.device import Compute
+from uniter.runtime.device import Compute
 from uniter.training.data import RunData
 from uniter.training.streams import plan_updates
 
@@ -39,7 +39,7 @@ def _peak(setting: Setting, contender: str) -> float:
         peer = PeerTrainer(read_model_config(size), FEATURE_WIDTH, compute)
         updates = plan_updates(RunData(config).train, budget=budget, seed=config.seed)
         for _, update in zip(range(UPDATES), updates):
-            peer.train([padded_batch(update.pair.dataset, update.requests[0], compute)])
+            peer.train([padded_batch(update.task_dataset.dataset, update.requests[0], compute)])
     else:
         Ours(config).train(UPDATES)
     return torch.cuda.max_memory_allocated() / 1e6 if setting.is_gpu else memory_mb("VmHWM")

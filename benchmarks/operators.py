@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 from benchmarks.data import databases, mlm_config
 from benchmarks.measure import Setting
-from uniter.engines.base import Engine
-from uniter.execution.graphs import Graphs, Work
-from uniter.execution.operators import OperatorLog
+from uniter.distributed.base import Engine
+from uniter.runtime.graphs import Graphs, Work
+from uniter.runtime.operators import OperatorLog
 from uniter.training.pretrain import build_trainer
 from uniter_data.storage.json_files import write_json
 

@@ -43,7 +43,12 @@ def _keys(start: str) -> dict[str, Any]:
 @cache
 def _loss(start: str, optim: str, rate: float, seed: int) -> float:
     folder = f"runs/optimizers/{start}-{optim}-{rate:g}-{seed}"
-    keys = _keys(start) | {"optim": optim, "learning_rate": rate, "seed": seed}
+    keys = _keys(start) | {
+        "optim": optim,
+        "learning_rate": rate,
+        "seed": seed,
+        "val_mlm_prob": 0.35,
+    }
     with redirect_stdout(io.StringIO()):
         run = uniter.pretrain("flickr8k-sprint", output_dir=folder, **keys)
     loss = run.metrics["val/flickr8k/mlm/loss"]

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertEncoder
 
-from uniter.execution.device import Compute
-from uniter.execution.loader import Request, to_device
-from uniter_data import Batch, RowDataset, mlm_collate
+from uniter.runtime.device import Compute
+from uniter.runtime.loader import Request, to_device
+from uniter_data import RowDataset, mlm_collate
+from uniter_data.batching.padding import PaddedBatch
 from uniter_model import UniterConfig
 from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings
 from uniter_model.heads import WordHead
 
-Collate = Callable[[Sequence[tuple]], Batch]
+Collate = Callable[[Sequence[tuple]], PaddedBatch]
 
 
 class Peer(nn.Module):
@@ -30,7 +31,7 @@ class Peer(nn.Module):
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=config.initializer_range)
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: PaddedBatch) -> Tensor:
         """(B, S, H) for a padded batch."""
         text = self.embeddings(batch["input_ids"], batch["position_ids"])
         type_vector = self.embeddings.token_type_embeddings.weight[1]
@@ -43,14 +44,14 @@ class Peer(nn.Module):
         """(N, H) → (N, V): our head, computed as transformers computes BERT's."""
         return F.linear(self.head.transform(hidden), self.head.decoder["weight"], self.head.bias)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: PaddedBatch) -> Tensor:
         """The mean MLM loss, with the vocabulary projected at masked positions only."""
         labels = batch["txt_labels"]
         masked = self.hidden(batch)[:, : labels.size(1)][labels != -1]
         return F.cross_entropy(self.logits(masked), labels[labels != -1])
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def evaluate(self, batch: PaddedBatch) -> tuple[Tensor, Tensor]:
         """Each token's nll (N,) and top five ids (N, 5), for an `mlm_eval_collate` batch."""
         captions, positions = (batch["txt_labels"] != -1).nonzero(as_tuple=True)
         logits = self.logits(
@@ -76,7 +77,7 @@ class PeerTrainer:
             self.model.parameters(), 5e-5, (0.9, 0.98), 1e-6, fused=True
         )
 
-    def train(self, batches: Sequence[Batch]) -> None:
+    def train(self, batches: Sequence[PaddedBatch]) -> None:
         for batch in batches:
             with self._compute.autocast():
                 loss = self.model(batch)
@@ -88,7 +89,7 @@ class PeerTrainer:
 
 def padded_batch(
     dataset: RowDataset, request: Request, compute: Compute, collate: Collate = mlm_collate
-) -> Batch:
+) -> PaddedBatch:
     """The same examples and masks as ours, padded and on the device."""
     items = [dataset[index, request.seed] for index in request.indices.tolist()]
     return to_device(collate(items), compute.device)

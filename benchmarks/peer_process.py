@@ -6,8 +6,8 @@ from typing import Any
 
 from benchmarks.measure import seconds_of
 from benchmarks.peer import PeerTrainer
-from uniter.execution.device import Compute
-from uniter_data import Batch
+from uniter.runtime.device import Compute
+from uniter_data.batching.padding import PaddedBatch
 from uniter_model import UniterConfig
 
 _trainer: PeerTrainer
@@ -23,7 +23,7 @@ class PeerProcess(ProcessPoolExecutor):
         """With PeerTrainer's arguments."""
         self.submit(_build, config, img_dim, compute, *more).result()
 
-    def seconds_to_train(self, batches: list[Batch]) -> float:
+    def seconds_to_train(self, batches: list[PaddedBatch]) -> float:
         """Handing the batches over is not counted."""
         return self.submit(_train, batches).result()
 
@@ -33,6 +33,6 @@ def _build(*arguments: Any) -> None:
     _trainer = PeerTrainer(*arguments)
 
 
-def _train(shared: list[Batch]) -> float:
+def _train(shared: list[PaddedBatch]) -> float:
     batches = [{name: tensor.clone() for name, tensor in batch.items()} for batch in shared]
     return seconds_of(lambda: _trainer.train(batches))

@@ -2,6 +2,9 @@
 
 import contextlib
 import io
+import shutil
+import subprocess
+import sys
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -13,13 +16,14 @@ from PIL import Image
 from benchmarks.data import caption_lengths, image_arrays
 from benchmarks.measure import Setting, in_own_process, interleaved, memory_mb, ratio, seconds_of
 from uniter.cli.main import main
-from uniter.execution.device import keep_freed_memory
+from uniter.runtime.device import keep_freed_memory
 from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
 from uniter_data.prepare.images import ImageJob, prepare_images
-from uniter_data.prepare.photograph_inputs import in_shards
 from uniter_data.prepare.photographs import photograph_source, streamed_source
-from uniter_data.prepare.skipping import Skipper
-from uniter_data.prepare.sources import image_files, keyed_files
+from uniter_data.prepare.sources import keyed_files
+from uniter_data.readers.archives import image_files
+from uniter_data.readers.options import ReadOptions
+from uniter_data.readers.skipping import Skipper
 from uniter_data.tokenization import DEFAULT_TOKENIZER, load_tokenizer
 
 CAPTIONS = 1_000_000
@@ -125,8 +129,8 @@ def extraction(setting: Setting) -> list[str]:
         prepare_images(job, photograph_source(folder, files, extractor, job.batch_size), Skipper())
 
     def from_tar() -> None:
-        stream = partial(in_shards, shards, None, False)
-        prepare_images(job, streamed_source(shards, stream, extractor, job.batch_size), Skipper())
+        source = streamed_source(shards, ReadOptions(), extractor, job.batch_size)
+        prepare_images(job, source, Skipper())
 
     def bare() -> None:
         for _ in range(PHOTOGRAPHS // job.batch_size):
@@ -138,3 +142,29 @@ def extraction(setting: Setting) -> list[str]:
         f"{PHOTOGRAPHS / median(times[name]):.0f} images/s"
         for name in ("a folder", "a tar")
     ]
+
+
+def appending(setting: Setting) -> list[str]:
+    """Ten photographs, named beside the 8,000 that a database has, against those ten alone."""
+    folder, ten = _photographs(setting.folder / "photographs"), setting.folder / "ten"
+    grown, stored = setting.folder / "grown", setting.folder / "stored"
+    flags = ["--grid=2", "--image_size=28"]  # so that the extractor hides no other cost
+    for made in (grown, ten):
+        made.mkdir()
+    for number in range(8000):
+        (grown / f"{number}.jpg").hardlink_to(folder / f"{number % PHOTOGRAPHS}.jpg")
+
+    def seconds(*args: object) -> float:
+        command = [sys.executable, "-m", "uniter", "prepare-images", *map(str, args), *flags]
+        return seconds_of(partial(subprocess.run, command, check=True, capture_output=True))
+
+    seconds(grown, "--output_dir", stored)
+    rounds = []
+    for turn in range(setting.repeats):
+        for number in range(10):
+            (grown / f"new_{turn}_{number}.jpg").hardlink_to(folder / f"{number}.jpg")
+            shutil.copy(folder / f"{number}.jpg", ten)
+        alone = seconds(ten, "--output_dir", setting.folder / "alone", "--overwrite")
+        rounds.append((seconds(grown, "--output_dir", stored, "--append"), alone))
+    appended, prepared = zip(*rounds)
+    return [f"{ratio(appended, prepared)} the time of preparing the ten: {median(appended):.1f} s"]

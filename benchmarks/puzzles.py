@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.finetuning import command
 from uniter_data import DetectFeatLmdbWriter
-from uniter_data.prepare.feature_arrays import norm_boxes
 from uniter_data.storage.image_db import ANNOTATED_RULE
+from uniter_data.storage.image_layout import norm_boxes
 from uniter_data.storage.json_files import write_json
 
 COLOURS, HATS = ("red", "blue", "green", "white"), ("cap", "helmet", "crown", "hood")

@@ -17,7 +17,8 @@ from statistics import median
 from benchmarks.data import databases, mlm_config
 from benchmarks.measure import Setting, ratio
 from benchmarks.training import Ours
-from uniter.engines.launch import launched
+from uniter.distributed.launch import launched
+from uniter.tasks.base import trained_parameters
 
 WARM_UPS, UPDATES = 6, 4  # the heap grows during the first few
 _BIN = Path(sys.executable).parent
@@ -95,7 +96,7 @@ def _one_process(address: str, txt_db: str, img_db: str) -> None:
     with Client(address) as link, launched() as engine, suppress(EOFError):
         link.send(os.getpid())
         ours = Ours(mlm_config(Path(txt_db), Path(img_db), "small", n_workers=0), engine)
-        exchanged = ours.trainer.data.train[0].task.parameters(ours.trainer.model)
+        exchanged = trained_parameters(ours.trainer.data.train[0].task, ours.trainer.model)
         megabytes = sum(parameter.nbytes for parameter in exchanged) / 1e6
         while True:
             link.send(ours.train(link.recv()) | {"megabytes": megabytes})

@@ -12,7 +12,7 @@ from toolz import partition_all
 
 from benchmarks.data import VOCABULARY, caption_lengths, mlm_config, region_counts
 from benchmarks.measure import Setting, in_own_process, memory_mb, ratio
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training.pretrain import build_trainer
 from uniter_data import RegionRule
 from uniter_data.storage.array_records import encode_msgpack

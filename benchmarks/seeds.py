@@ -10,6 +10,7 @@ from uniter.cli.main import main
 
 SEEDS = (1, 2, 3)
 IMAGES, DEV = "data/flickr8k/img", "data/flickr8k/dev"
+FOIL_MAKER = Path(__file__).parent.parent / "examples/colour_foils.py"
 
 
 def command(*args: object) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from uniter.config.files import load_config
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training.pretrain import build_trainer
 from uniter.training.streams import Stream
 from uniter_data import pack_rows

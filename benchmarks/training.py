@@ -10,13 +10,14 @@ from benchmarks.measure import Setting, interleaved, ratio, seconds_of
 from benchmarks.peer import Collate, PeerTrainer, padded_batch
 from benchmarks.peer_process import PeerProcess
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
-from uniter.execution.loader import checked
+from uniter.distributed.base import Engine
+from uniter.runtime.loader import checked
+from uniter.training.logging.throughput import Throughput
 from uniter.training.pretrain import build_trainer
-from uniter.training.throughput import Throughput
-from uniter_data import Batch, mlm_collate
+from uniter_data import mlm_collate
+from uniter_data.batching.padding import PaddedBatch
 
-Timer = Callable[[list[Batch]], float]
+Timer = Callable[[list[PaddedBatch]], float]
 
 
 class Ours:
@@ -37,16 +38,16 @@ class Ours:
         self._throughput.restart()
         for update, batches, waited in islice(self._updates, updates):
             self.trainer.train_step(update, batches, stop=False)
-            self._throughput.add_update(update.pair.task, map(checked, batches), waited)
+            self._throughput.add_update(update.task_dataset.task, map(checked, batches), waited)
             self.done.append(update)
         self.trainer.meter.read_back()
         figures = self._throughput.report()
         return figures | {"seconds": figures["seconds_per_update"] * updates}
 
-    def same_batches_padded(self, most: int | None = None) -> list[Batch]:
+    def same_batches_padded(self, most: int | None = None) -> list[PaddedBatch]:
         compute = self.trainer.compute
         return [
-            padded_batch(u.pair.dataset, u.requests[0], compute, self._collate)
+            padded_batch(u.task_dataset.dataset, u.requests[0], compute, self._collate)
             for u in self.done[:most]
         ]
 

@@ -1,7 +1,5 @@
 """The UNITER encoder, its heads and objectives, and the loading of its weights."""
 
-import sys
-
 from uniter_model.backbone import UniterModel
 from uniter_model.config import UniterConfig
 from uniter_model.downstream.models import (
@@ -16,7 +14,6 @@ from uniter_model.downstream.models import (
     UniterForVisualQuestionAnswering,
 )
 from uniter_model.errors import ModelError
-from uniter_model.kernels import dropout, linear, vocabulary_loss
 from uniter_model.pretraining import UniterForPretraining
 from uniter_model.weights import LoadReport, load_weights, read_weights
 
@@ -38,7 +35,3 @@ __all__ = [
     "load_weights",
     "read_weights",
 ]
-
-# These kernels are also importable under their released names, as in `uniter_model.linear`.
-for _kernel in (dropout, linear, vocabulary_loss):
-    sys.modules[_kernel.__name__.replace(".kernels", "")] = _kernel

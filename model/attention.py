@@ -4,17 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from uniter_model.config import UniterConfig
-from uniter_model.kernels.attention import (
-    attend,
-    attend_unprojected,
-    attention_weights,
-    has_few_queries,
-)
-from uniter_model.kernels.linear import linear
+from uniter_model.kernels.attention import attend
+from uniter_model.kernels.linear import Linear
 from uniter_model.kernels.packed_attention import PackedRows, packed_attention
-from uniter_model.layout import Grid, Layout
+from uniter_model.layout import Layout, RowGrid
+from uniter_model.positions import rotated, within_window
 
-__all__ = ["KeyValueCache", "SelfAttention", "attend", "attention_weights"]
 AnyLayout = Layout | PackedRows
 
 
@@ -25,7 +20,7 @@ class KeyValueCache:
         self._held: list[Tensor] = []
 
     def extend(self, *added: Tensor) -> list[Tensor]:
-        """added: keys and values, each (B, heads, S, d). Returns them after the earlier ones."""
+        """Append tensors whose third axis is the tokens', and return all that is held of each."""
         self._held = [torch.cat(pair, dim=2) for pair in zip(self._held, added)] or list(added)
         return self._held
 
@@ -34,52 +29,61 @@ class KeyValueCache:
         self._held = [held[rows] for held in self._held]
 
 
-class SelfAttention(nn.Module):
-    """The three projections keep UNITER's names, and are multiplied as one matrix."""
+def at_outputs(values: Tensor, layout: AnyLayout) -> Tensor:
+    """(T, ...) → (N, ...): the tokens that a layer is to compute."""
+    return values if layout.selected is None else values.index_select(0, layout.selected)
 
-    def __init__(self, config: UniterConfig) -> None:
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: UniterConfig, layer_number: int = 0) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         self.dropout_prob = config.attention_probs_dropout_prob
-        self.query = nn.Linear(config.hidden_size, config.hidden_size)
-        self.key = nn.Linear(config.hidden_size, config.hidden_size)
-        self.value = nn.Linear(config.hidden_size, config.hidden_size)
+        self.window = config.window_of(layer_number)
+        self.rotary_base = config.rotary_base_of(layer_number)
+        self.query = Linear(config.hidden_size, config.hidden_size)
+        self.key = Linear(config.hidden_size, config.hidden_size)
+        self.value = Linear(config.hidden_size, config.hidden_size)
 
     def forward(
-        self,
-        hidden: Tensor,
-        computed: Tensor,
-        layout: AnyLayout,
-        cache: KeyValueCache | None = None,
+        self, hidden: Tensor, layout: AnyLayout, cache: KeyValueCache | None = None
     ) -> Tensor:
-        """hidden: (T, H). computed: (N, H), the layout's selection of it. Returns (N, H)."""
-        p = self.dropout_prob * self.training
-        if isinstance(layout, PackedRows):
-            qkv = _joint_product(hidden, self.query, self.key, self.value)
-            context = packed_attention(qkv, layout, self.heads, p)
-            return context if layout.selected is None else context.index_select(0, layout.selected)
-        if cache is None and has_few_queries(layout, hidden.size(1), self.heads):
-            query = self.query(computed).unflatten(1, (self.heads, -1))
-            return attend_unprojected(query, hidden, self.key, self.value, layout, p)
-        if layout.selected is None:
-            query, key, value = self.project(hidden, layout.keys, self.query, self.key, self.value)
-        else:
-            (query,) = self.project(computed, layout.queries, self.query)
-            key, value = self.project(hidden, layout.keys, self.key, self.value)
+        """(T, H) → (N, H), at the tokens that the layout selects."""
+        p = self.dropout_prob if self.training else 0.0
+        if isinstance(layout, Layout):
+            context = attend(*self.attention_inputs(hidden, layout, cache), p)
+            return layout.queries.unpad(context.transpose(1, 2).flatten(2))
+        query = self._rotated(self.query(hidden), layout.positions)
+        key = self._rotated(self.key(hidden), layout.positions)
+        qkv = torch.cat([query, key, self.value(hidden)], dim=1)
+        return at_outputs(packed_attention(qkv, layout, self.heads, p, self.window), layout)
+
+    def attention_inputs(
+        self, hidden: Tensor, layout: Layout, cache: KeyValueCache | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Queries (B, heads, Q, d), keys and values (B, heads, S, d), and the bias of scores."""
+        positions = layout.positions
+        query_positions = None if positions is None else at_outputs(positions, layout)
+        query = self._rotated(self.query(at_outputs(hidden, layout)), query_positions)
+        key = self._rotated(self.key(hidden), positions)
+        seen = [self._by_head(key, layout.keys), self._by_head(self.value(hidden), layout.keys)]
+        if positions is not None:
+            seen.append(layout.keys.pad(positions)[:, None])
         if cache is not None:
-            key, value = cache.extend(key, value)
-        context = attend(query, key, value, layout.bias, p)
-        return layout.queries.unpad(context.transpose(1, 2).flatten(2))
+            seen = cache.extend(*seen)
+        bias = layout.bias
+        if self.window and query_positions is not None:
+            is_near = within_window(layout.queries.pad(query_positions), seen[2][:, 0], self.window)
+            # A padding cell must still see something, or its softmax is NaN.
+            is_visible = is_near | ~layout.queries.is_real[:, :, None]
+            bias = torch.where(is_visible[:, None], bias, -torch.inf)
+        return self._by_head(query, layout.queries), seen[0], seen[1], bias
 
-    def project(self, hidden: Tensor, grid: Grid, *projections: nn.Linear) -> list[Tensor]:
-        """(T, H) → one (B, heads, S, d) for each projection."""
-        joint = grid.pad(_joint_product(hidden, *projections))
-        parts = joint.unflatten(2, (len(projections), self.heads, -1)).unbind(2)
-        return [part.transpose(1, 2) for part in parts]
+    def _rotated(self, states: Tensor, positions: Tensor | None) -> Tensor:
+        if self.rotary_base is None or positions is None:
+            return states
+        return rotated(states, positions, self.heads, self.rotary_base)
 
-
-def _joint_product(hidden: Tensor, *projections: nn.Linear) -> Tensor:
-    """(T, H) → (T, H × projections)."""
-    weight = torch.cat([projection.weight for projection in projections])
-    bias = torch.cat([projection.bias for projection in projections])
-    return linear(hidden, weight, bias)
+    def _by_head(self, flat: Tensor, grid: RowGrid) -> Tensor:
+        """(T, H) → (B, heads, S, d)."""
+        return grid.pad(flat).unflatten(2, (self.heads, -1)).transpose(1, 2)

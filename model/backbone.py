@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter_model.config import UniterConfig
 from uniter_model.embeddings import RegionEmbeddings, TextEmbeddings
-from uniter_model.encoder import Encoder, Tap
+from uniter_model.encoder import Encoder
 from uniter_model.kernels.choice import uses_triton
 from uniter_model.kernels.dropout import dropout
 from uniter_model.kernels.packed_attention import PackedRows
-from uniter_model.layout import Grid, Layout
+from uniter_model.layout import Layout, RowGrid
 from uniter_model.padded import Batch, pack_inputs
+from uniter_model.positions import REGION
 
 # For `grow_embeddings`: the row that each type starts from.
 NLVR2_TYPES, VCR_TYPES = (0, 1, 1), (0, 1, 0, 0)
@@ -37,6 +39,7 @@ class UniterModel(nn.Module):
         self.img_embeddings = RegionEmbeddings(config, img_dim)
         self.encoder = Encoder(config)
         self.pooler = Pooler(config)
+        self.embeddings_may_grow = True  # false while they have a checkpoint's final sizes
 
     def init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding):
@@ -49,6 +52,8 @@ class UniterModel(nn.Module):
 
         Rows that are there already stay, so a grown checkpoint may be grown again.
         """
+        if not self.embeddings_may_grow:
+            return
         words, kinds = self.embeddings.word_embeddings, self.embeddings.token_type_embeddings
         drawn = words.weight.new_empty(max(0, vocab_size - len(words.weight)), words.embedding_dim)
         nn.init.normal_(drawn, std=self.config.initializer_range)
@@ -59,23 +64,45 @@ class UniterModel(nn.Module):
         sizes = {"vocab_size": words.num_embeddings, "type_vocab_size": kinds.num_embeddings}
         self.config = replace(self.config, **sizes)  # type: ignore[arg-type]
 
-    def encode(self, batch: Batch, tap: Tap | None = None) -> Tensor:
-        """The last layer of a packed batch: (N, H) at its `outputs`, or else (T, H)."""
+    def encode(self, batch: Batch) -> Tensor:
+        """The last layer's states for a packed batch: (N, H) at its `outputs`, or else (T, H)."""
         hidden, outputs = self._embedded(batch), batch.get("outputs")
         order, has_fillers = batch.get("attention_order"), batch.get("has_fillers", False)
-        if has_fillers or (uses_triton(hidden.device) and not self.encoder.pads_for_compiling):
+        if has_fillers or uses_triton(hidden.device):
             sizes = batch["row_lens"], batch["max_row_len"], len(hidden)
             rows = PackedRows.of(*sizes, order, has_fillers)
-            return self.encoder(hidden, rows, rows._replace(selected=outputs), tap)
-        layout = last_layout = _grid_layout(batch, len(hidden))
+            rows = rows._replace(positions=self._positions(batch, len(hidden)))
+            return self.encoder(hidden, rows, rows._replace(selected=outputs))
+        layout = last_layout = self._layout(batch, len(hidden))
         if outputs is not None:
             last_layout = layout.select(outputs, batch["max_outputs"], order)
-        return self.encoder(hidden, layout, last_layout, tap)
+        return self.encoder(hidden, layout, last_layout)
+
+    def pooled(self, batch: Batch) -> Tensor:
+        """The pooled states (B, H) of a packed batch whose only outputs are its rows' CLS."""
+        return self.pooler(self.encode(batch))
 
     def embed(self, batch: Batch) -> tuple[Tensor, Layout]:
         """The encoder's input (T, H) for a packed batch without fillers, and its layout."""
         hidden = self._embedded(batch)
-        return hidden, _grid_layout(batch, len(hidden))
+        return hidden, self._layout(batch, len(hidden))
+
+    def _layout(self, batch: Batch, tokens: int) -> Layout:
+        grid = RowGrid.of(batch["row_lens"], batch["max_row_len"], tokens)
+        layout = Layout.of(grid, batch.get("attention_order"))
+        return layout._replace(positions=self._positions(batch, tokens))
+
+    def _positions(self, batch: Batch, tokens: int) -> Tensor | None:
+        """Each token's position (T,), where attention depends on it."""
+        if not (self.config.rotary_base or self.config.attention_window):
+            return None
+        words = batch.get("token_positions", batch["row_lens"][:0])
+        if "region_features" not in batch and "region_states" not in batch:
+            return words
+        if len(words) == 0:
+            return words.new_full((tokens,), REGION)
+        # In `token_source`, all regions come after all words.
+        return F.pad(words, (0, 1), value=REGION)[batch["token_source"].clamp(max=len(words))]
 
     def _embedded(self, batch: Batch) -> Tensor:
         parts = []
@@ -89,7 +116,7 @@ class UniterModel(nn.Module):
         hidden = parts[0]
         if len(parts) > 1:
             hidden = torch.cat(parts).index_select(0, batch["token_source"])
-        return dropout(hidden, self.config.hidden_dropout_prob * self.training)
+        return dropout(hidden, self.config.hidden_dropout_prob if self.training else 0.0)
 
     def embed_regions(self, batch: Batch) -> Tensor:
         """(R, H). As `region_states`, they may stand for the features in further batches."""
@@ -97,14 +124,14 @@ class UniterModel(nn.Module):
         return self.img_embeddings(*regions, batch.get("region_mask"))
 
     def _region_types(self, batch: Batch) -> Tensor:
-        """(H,) or (R, H)."""
+        """The regions' type vectors, (1 or R, H)."""
         table = self.embeddings.token_type_embeddings
         if "region_types" in batch:
             return table(batch["region_types"])
         # A region that is asked about takes the text's type, which needs no new weight.
         if (marked := batch.get("region_marked")) is not None:
-            return torch.where(marked[:, None], table.weight[0], table.weight[1])
-        return table.weight[1]
+            return table((~marked).long())
+        return table(batch["region_features"].new_ones(1, dtype=torch.long))
 
     def forward(
         self,
@@ -139,8 +166,3 @@ class UniterModel(nn.Module):
         if output_all_encoded_layers:
             return [padded(hidden) for hidden in self.encoder.all_layers(*self.embed(batch))]
         return padded(self.encode(batch))
-
-
-def _grid_layout(batch: Batch, tokens: int) -> Layout:
-    grid = Grid.of(batch["row_lens"], batch["max_row_len"], tokens)
-    return Layout.of(grid, batch.get("attention_order"))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniter_model.attention import KeyValueCache
-from uniter_model.layout import Grid, Layout
+from uniter_model.layout import Layout, RowGrid
 from uniter_model.padded import Batch
 from uniter_model.pretraining import UniterForPretraining
 
@@ -24,12 +24,12 @@ class _Continuations:
         self._caches = [KeyValueCache() for _ in model.uniter.encoder.layer]
         hidden, layout = model.uniter.embed(batch)
         last = layout.select(batch["outputs"], 1, batch["attention_order"])
-        self._bias = last.bias
+        self._bias, self._uses_positions = last.bias, layout.positions is not None
         self._run(hidden, [layout] * (len(self._caches) - 1) + [last])
 
     @property
     def is_full(self) -> Tensor:
-        """(B,): whether the next token would have no position to be fed at."""
+        """Whether each text (B,) has used up the model's positions."""
         return self._positions >= self._model.config.max_position_embeddings
 
     def select(self, rows: Tensor) -> None:
@@ -42,13 +42,15 @@ class _Continuations:
         """tokens: (B,)."""
         ones, positions = torch.ones_like(tokens), self._positions.masked_fill(self.is_full, 0)
         self._positions, self._bias = self._positions + 1, F.pad(self._bias, (0, 1))
-        one_per_row = Grid.of(ones, 1, len(tokens))
-        layouts = [Layout(one_per_row, one_per_row, None, self._bias)] * len(self._caches)
+        one_per_row = RowGrid.of(ones, 1, len(tokens))
+        known = positions if self._uses_positions else None
+        layouts = [Layout(one_per_row, one_per_row, None, self._bias, known)] * len(self._caches)
         self._run(self._model.uniter.embeddings(tokens, positions, ones), layouts)
 
     def _run(self, hidden: Tensor, layouts: list[Layout]) -> None:
         for layer, layout, cache in zip(self._model.uniter.encoder.layer, layouts, self._caches):
             hidden = layer(hidden, layout, cache)
+        hidden = self._model.uniter.encoder.final_norm(hidden)
         self.logits: Tensor = self._model.word_head(hidden).float()
 
 

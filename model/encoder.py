@@ -1,104 +1,98 @@
-"""The post-norm transformer layers. Attribute names are those of UNITER's checkpoints."""
+"""The transformer's layers. Attribute names are those of UNITER's checkpoints.
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, cast
+A layer has a LayerNorm after each residual sum, as in BERT, or with `pre_norm` before each of its
+two blocks. The places that a style does not use hold an identity.
+"""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from uniter_model.attention import AnyLayout, KeyValueCache, SelfAttention
+from uniter_model.attention import AnyLayout, KeyValueCache, SelfAttention, at_outputs
 from uniter_model.config import UniterConfig
 from uniter_model.embeddings import layer_norm
 from uniter_model.kernels.dropout import dropout
-from uniter_model.kernels.linear import linear
-from uniter_model.kernels.packed_attention import PackedRows
-from uniter_model.layout import Layout
-from uniter_model.static_shapes import pad_to_static
+from uniter_model.kernels.linear import Linear
 
-_MOST_SHAPES = 256
-Tap = Callable[[int, Tensor], Tensor]  # is given a layer's number and input; returns the input
+
+def _norm_if(is_used: bool, config: UniterConfig) -> nn.Module:
+    return layer_norm(config.hidden_size, config.norm_eps) if is_used else nn.Identity()
 
 
 class ResidualOutput(nn.Module):
     def __init__(self, config: UniterConfig, input_width: int) -> None:
         super().__init__()
         self.dropout_prob = config.hidden_dropout_prob
-        self.dense = nn.Linear(input_width, config.hidden_size)
-        self.LayerNorm = layer_norm(config.hidden_size, config.norm_eps)
+        self.dense = Linear(input_width, config.hidden_size)
+        self.LayerNorm = _norm_if(not config.pre_norm, config)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        """x: (N, input_width). residual: (N, H)."""
-        x = linear(x, self.dense.weight, self.dense.bias)
-        return self.LayerNorm(dropout(x, self.dropout_prob * self.training, residual))
+        """x: (N, input_width). residual: (N, H). Returns (N, H)."""
+        p = self.dropout_prob if self.training else 0.0
+        return self.LayerNorm(dropout(self.dense(x), p, residual))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: UniterConfig, layer_number: int) -> None:
+        super().__init__()
+        # The embeddings end in a LayerNorm, so the first layer needs none.
+        self.norm = _norm_if(config.pre_norm and layer_number > 0, config)
+        self.self = SelfAttention(config, layer_number)
+        self.output = ResidualOutput(config, config.hidden_size)
+
+    def forward(
+        self, hidden: Tensor, layout: AnyLayout, cache: KeyValueCache | None = None
+    ) -> Tensor:
+        """(T, H) → (N, H), at the tokens that the layout selects."""
+        context = self.self(self.norm(hidden), layout, cache)
+        return self.output(context, at_outputs(hidden, layout))
+
+
+class Intermediate(nn.Module):
+    """The first half of the feed-forward block."""
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        widths = config.hidden_size, config.intermediate_size
+        self.norm = _norm_if(config.pre_norm, config)
+        self.dense = Linear(*widths)
+        self.gate = Linear(*widths) if config.gated_feed_forward else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """(N, H) → (N, intermediate_size)."""
+        hidden = self.norm(hidden)
+        activated = F.gelu(self.dense(hidden))
+        return activated if self.gate is None else activated * self.gate(hidden)
 
 
 class Layer(nn.Module):
-    def __init__(self, config: UniterConfig) -> None:
+    def __init__(self, config: UniterConfig, number: int) -> None:
         super().__init__()
-        self.attention = nn.ModuleDict(
-            {"self": SelfAttention(config), "output": ResidualOutput(config, config.hidden_size)}
-        )
-        self.intermediate = nn.ModuleDict(
-            {"dense": nn.Linear(config.hidden_size, config.intermediate_size)}
-        )
+        self.attention = Attention(config, number)
+        self.intermediate = Intermediate(config)
         self.output = ResidualOutput(config, config.intermediate_size)
 
     def forward(
         self, hidden: Tensor, layout: AnyLayout, cache: KeyValueCache | None = None
     ) -> Tensor:
-        """(T, H) → (N, H) at the tokens that the layout selects."""
-        computed = hidden if layout.selected is None else hidden.index_select(0, layout.selected)
-        context = self.attention["self"](hidden, computed, layout, cache)
-        attended = self.attention["output"](context, computed)
-        widen = cast(nn.Linear, self.intermediate["dense"])
-        return self.output(linear(attended, widen.weight, widen.bias, gelu=True), attended)
+        """(T, H) → (N, H), at the tokens that the layout selects."""
+        attended = self.attention(hidden, layout, cache)
+        return self.output(self.intermediate(attended), attended)
 
 
 class Encoder(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
-        self.layer = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
-        self.recomputes = False  # keep only each layer's input for the backward pass
-        self._compiled: tuple[int | None, Callable[..., Tensor]] | None = None
+        self.layer = nn.ModuleList(Layer(config, n) for n in range(config.num_hidden_layers))
+        self.final_norm = _norm_if(config.pre_norm, config)
 
-    def compile_layers(self, budget: int | None, backend: Any = "inductor") -> None:
-        """Compile for training on batches of up to `budget` tokens. All layers share the code.
+    def forward(self, hidden: Tensor, layout: AnyLayout, last_layout: AnyLayout) -> Tensor:
+        """(T, H) → (N, H). The last layer computes only the tokens that `last_layout` selects."""
+        *earlier, last = self.layer
+        for layer in earlier:
+            hidden = layer(hidden, layout)
+        return self.final_norm(last(hidden, last_layout))
 
-        With no `budget`, only batches of a static shape run compiled.
-        """
-        # One compilation for each shape is the plan here, not a sign of trouble.
-        limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, _MOST_SHAPES)
-        self._compiled = budget, torch.compile(Layer.forward, dynamic=False, backend=backend)
-
-    @property
-    def pads_for_compiling(self) -> bool:
-        return self.training and self._compiled is not None and self._compiled[0] is not None
-
-    def forward(
-        self, hidden: Tensor, layout: AnyLayout, last_layout: AnyLayout, tap: Tap | None = None
-    ) -> Tensor:
-        """(T, H) → (N, H). The last layer computes only what `last_layout` selects."""
-        tokens, last = len(hidden), len(self.layer) - 1
-        run: Callable[..., Tensor] = Layer.__call__
-        run_last = run
-        if self._compiled is not None and self.training:
-            budget, compiled = self._compiled
-            if isinstance(layout, PackedRows) and layout.has_fillers:
-                run = run_last = compiled
-            elif isinstance(layout, Layout) and budget is not None:
-                run, (hidden, layout) = compiled, pad_to_static(hidden, layout, budget)
-        if self.recomputes and self.training:
-            run = partial(checkpoint, run, use_reentrant=False)
-        for number, layer in enumerate(self.layer):
-            hidden = tap(number, hidden) if tap else hidden
-            if number < last:
-                hidden = run(layer, hidden, layout)
-        hidden = hidden if len(hidden) == tokens else hidden[:tokens]
-        return run_last(self.layer[last], hidden, last_layout)
-
-    def all_layers(self, hidden: Tensor, layout: Layout) -> list[Tensor]:
-        """(T, H) → each layer's (T, H)."""
-        return [hidden := layer(hidden, layout) for layer in self.layer]
+    def all_layers(self, hidden: Tensor, layout: AnyLayout) -> list[Tensor]:
+        """(T, H) → each layer's output (T, H)."""
+        *earlier, last = [hidden := layer(hidden, layout) for layer in self.layer]
+        return [*earlier, self.final_norm(last)]

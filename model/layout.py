@@ -24,7 +24,7 @@ def padded_runs(flat: Tensor, firsts: Tensor, lens: Tensor, width: int) -> tuple
     return flat.index_select(0, tokens.flatten()).unflatten(0, tokens.shape), is_real
 
 
-class Grid(NamedTuple):
+class RowGrid(NamedTuple):
     """T flat tokens in B rows of S cells."""
 
     token_of_cell: Tensor  # (B, S); a padding cell repeats some real token
@@ -57,13 +57,14 @@ class Grid(NamedTuple):
 class Layout(NamedTuple):
     """Which tokens a layer computes, and which tokens each of them sees."""
 
-    keys: Grid
-    queries: Grid
+    keys: RowGrid
+    queries: RowGrid
     selected: Tensor | None  # (N,) the flat tokens to compute; None for all
     bias: Tensor  # (B, 1, 1 or Q, S): 0 where a query sees a key, else -inf
+    positions: Tensor | None = None  # (T,), for rotary positions and windows; -1 for a region
 
     @classmethod
-    def of(cls, keys: Grid, order: Tensor | None = None) -> Self:
+    def of(cls, keys: RowGrid, order: Tensor | None = None) -> Self:
         """order: (T,). A token sees those of its row whose order is not above its own."""
         return cls(keys, keys, None, _bias(keys, keys, order, order))
 
@@ -71,12 +72,15 @@ class Layout(NamedTuple):
         """outputs: (N,) ascending flat tokens, at most `width` of them in a row."""
         row_ends = self.keys.is_real.sum(1).cumsum(0)
         seen = torch.searchsorted(outputs, row_ends)
-        queries = Grid.of(seen - F.pad(seen[:-1], (1, 0)), width, len(outputs))
+        queries = RowGrid.of(seen - F.pad(seen[:-1], (1, 0)), width, len(outputs))
         query_order = None if order is None else order[outputs]
-        return Layout(self.keys, queries, outputs, _bias(self.keys, queries, order, query_order))
+        bias = _bias(self.keys, queries, order, query_order)
+        return self._replace(queries=queries, selected=outputs, bias=bias)
 
 
-def _bias(keys: Grid, queries: Grid, key_order: Tensor | None, order: Tensor | None) -> Tensor:
+def _bias(
+    keys: RowGrid, queries: RowGrid, key_order: Tensor | None, order: Tensor | None
+) -> Tensor:
     visible = keys.is_real[:, None, :].clone()
     if key_order is not None and order is not None:
         ordered = keys.pad(key_order)[:, None, :] <= queries.pad(order)[:, :, None]

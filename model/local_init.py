@@ -9,6 +9,7 @@ import math
 import torch
 
 from uniter_model.backbone import UniterModel
+from uniter_model.errors import ModelError
 
 _FREQUENCIES = 16
 _PEAK_SCORE = 4.0
@@ -18,6 +19,8 @@ _PEAK_SCORE = 4.0
 def attend_to_neighbours(model: UniterModel) -> None:
     """Positions become sinusoids, and the heads match them at offsets -1, +1, -2, +2 and so on."""
     config = model.config
+    if model.embeddings.position_embeddings is None:
+        raise ModelError("local_init needs learnt positions, not rotary_base. Leave one out.")
     width, head_width = config.hidden_size, config.hidden_size // config.num_attention_heads
     count = min(_FREQUENCIES, head_width // 2)
     frequencies = math.pi * (torch.arange(count) + 0.5) / count

@@ -4,11 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniter_model.kernels.transport import BETA, ITERATIONS, transport_plan
+from uniter_model.kernels.transport import transport_plan
 from uniter_model.layout import padded_runs, run_starts
 from uniter_model.padded import Batch
-
-__all__ = ["BETA", "ITERATIONS", "alignment_distances", "transport_plan"]
 
 
 def alignment_distances(hidden: Tensor, batch: Batch) -> Tensor:

@@ -1,17 +1,19 @@
 """Reading weights files, and loading them with a report of what fitted."""
 
+import argparse
 import os
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from uniter_model.adapters import merge_adapters
 from uniter_model.config import UniterConfig
 from uniter_model.errors import ModelError
 
@@ -24,11 +26,24 @@ CLASSIFIER = "region_classifier.net.3.weight"
 _ENCODER = ("uniter.embeddings.", "uniter.encoder.")
 _PART = re.compile(r"uniter\.img_embeddings\.mask_embedding|(uniter|cls|task_heads)\.[^.]+|[^.]+")
 _RENAMES = [
-    (r"^(module\.|_orig_mod\.)+", ""),
+    (r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.", ""),
     (r"^bert\.", "uniter."),
     (r"^(?=(embeddings|img_embeddings|encoder|pooler)\.)", "uniter."),
     (r"\.gamma$", ".weight"),
     (r"\.beta$", ".bias"),
+]
+_BEFORE_THE_ENCODER = re.compile(
+    r"(.*?\.)??(?:(?:uniter|bert|roberta|distilbert)\.)?embeddings\.word_embeddings\.weight"
+)
+_USUAL_KEYS = ("", "model", "state_dict", "model_state_dict", "module")
+# Scripts save their arguments and scores beside the weights.
+_NUMBER_TYPES = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
+_SCALAR: Any = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    *_NUMBER_TYPES,
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
 ]
 _RESTATED = ("embeddings.position_ids", "cls.predictions.decoder.bias")  # by transformers
 
@@ -37,6 +52,10 @@ def part_of(name: str) -> str:
     """The part of the model that a weight belongs to, such as `uniter.pooler` or `itm_output`."""
     match = _PART.match(name)
     return match[0] if match else name
+
+
+def without_parts(weights: State, parts: Collection[str]) -> State:
+    return {name: tensor for name, tensor in weights.items() if part_of(name) not in parts}
 
 
 def widths_of(weights: Mapping[str, Tensor]) -> tuple[int, int]:
@@ -48,7 +67,7 @@ def widths_of(weights: Mapping[str, Tensor]) -> tuple[int, int]:
 
 
 def sized_for(config: UniterConfig, weights: Mapping[str, Tensor]) -> UniterConfig:
-    """A config file has the sizes from before a task grew an embedding."""
+    """Raise the config's sizes to those of embeddings that a task has grown."""
     names = {"vocab_size": WORD_EMBEDDINGS, "type_vocab_size": TYPE_EMBEDDINGS}
     found = {key: len(weights[name]) for key, name in names.items() if name in weights}
     grown: dict[str, Any] = {key: n for key, n in found.items() if n > getattr(config, key)}
@@ -64,15 +83,39 @@ def read_weights(path: str | os.PathLike[str]) -> State:
         if path.suffix == ".safetensors":
             content = load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_HARMLESS):
+                content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ModelError(
             f"The checkpoint {path} cannot be read ({type(error).__name__}): it is truncated, or "
             "holds more than tensors. Copy it again, or save a plain state_dict."
         ) from None
-    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
+    if not isinstance(content, Mapping) or not (state := _unwrapped(content, path)):
         raise ModelError(f"{path} holds no model weights. Name a file like model_step_N.pt.")
-    return with_uniter_names(content)
+    return with_uniter_names(state)
+
+
+def _unwrapped(content: Mapping[Any, Any], path: Path) -> State:
+    """Find the weights where a training loop has put them, under a key or a prefix."""
+    state = {str(name): value for name, value in content.items() if torch.is_tensor(value)}
+    prefixes = {match[1] or "" for match in map(_BEFORE_THE_ENCODER.fullmatch, state) if match}
+    if prefixes:
+        prefix = _only(prefixes, path)
+        return {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    inner = {str(k): _unwrapped(v, path) for k, v in content.items() if isinstance(v, Mapping)}
+    holders = {
+        key for key, found in inner.items() if any(map(_BEFORE_THE_ENCODER.fullmatch, found))
+    }
+    return inner[_only(holders, path)] if holders else state
+
+
+def _only(names: set[str], path: Path) -> str:
+    """Choose the trained weights, where a copy such as their moving average is beside them."""
+    usual = {name for name in names if name.strip(".") in _USUAL_KEYS} or names
+    if len(usual) > 1:
+        listed = " and ".join(map(repr, sorted(usual)))
+        raise ModelError(f"{path} holds a model under each of {listed}. Save one by itself.")
+    return min(usual)
 
 
 def with_uniter_names(state: Mapping[str, Tensor]) -> State:
@@ -100,12 +143,12 @@ class LoadReport:
             lines.append(f"Harmless: not in the file, so new: {', '.join(self.fresh_parts)}.")
         if self.unused_parts:
             lines.append(f"Harmless: other heads, left out: {', '.join(self.unused_parts)}.")
-        return "\n".join(lines + [f"Check this: {concern}." for concern in self.concerns])
+        return "\n".join(lines + [f"It fits only in part: {concern}." for concern in self.concerns])
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
     """Copy `state` into `model`. A missing encoder weight or a wrong shape is an error."""
-    state, own = with_uniter_names(state), model.state_dict(keep_vars=True)
+    state, own = merge_adapters(with_uniter_names(state)), model.state_dict(keep_vars=True)
     shared = [name for name in own if name in state]
     covered = {id(own[name]) for name in shared}  # either name of a tie will do
     missing = [name for name, tensor in own.items() if id(tensor) not in covered]
@@ -146,14 +189,17 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
     )
 
 
-def load_state(model: nn.Module, state: Mapping[str, Tensor]) -> LoadReport:
-    """`load_weights` for a `from_pretrained`, whose caller is warned of any concern."""
+def load_state(model: nn.Module, state: Mapping[str, Tensor], allow_partial: bool) -> LoadReport:
+    """Load the weights for `from_pretrained`, and refuse a partial fit unless it is allowed."""
     try:
         report = load_weights(model, state)
     except ModelError as error:
         raise ModelError(f"The state_dict does not fit: {error}") from None
-    if report.concerns:
-        warnings.warn(str(report), stacklevel=3)
+    if report.concerns and not allow_partial:
+        raise ModelError(
+            f"The state_dict fits only in part: {'; '.join(report.concerns)}. Use its own config, "
+            "or pass allow_partial=True."
+        )
     return report
 
 

@@ -20,8 +20,10 @@ def start_words_from_counts(model: UniterModel, head: WordHead, text: Tensor) ->
     """text: (N,), the ids of sentences one after another, each between CLS and SEP."""
     words, width = model.embeddings.word_embeddings.weight, model.config.hidden_size
     # Rows of about unit length give logits that tell words apart from the first update.
-    for table in (words, model.embeddings.position_embeddings.weight):
-        table *= width**-0.5 / model.config.initializer_range
+    for table in filter(
+        None, [model.embeddings.word_embeddings, model.embeddings.position_embeddings]
+    ):
+        table.weight *= width**-0.5 / model.config.initializer_range
     ids, numbers, counts = text.unique(return_inverse=True, return_counts=True)
     first = width // 4  # the columns before it are left to positions
     vectors = _factors(_associations(numbers, counts.double()), width - first)

@@ -1,16 +1,20 @@
 import importlib.util
 import os
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.gpu import simulated
 from tests.support import DEVICE, ROOT, write_json
 from uniter.cli.main import main
 from uniter.demo.corpus import write_corpus
+from uniter.training.trainer import Trainer
 from uniter_data import Vocabulary
-from uniter_model.kernels.choice import triton_obstacle
+from uniter_model.kernels.choice import triton_unsupported_reason
 
 settings.register_profile(
     "quick",
@@ -27,13 +31,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ["TRITON_INTERPRET"] = "1"
+# NVIDIA's images allow TF32, which the plain forms that tests compare with must not use.
+torch.backends.cuda.matmul.allow_tf32 = False
 OWN_PYTHONPATH = os.environ.get("PYTHONPATH", "")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def processes_without_triton():
     """A CPU's users have none, and it costs each process that a test starts a second."""
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or simulated.is_wanted():
         folders = [str(ROOT / "tests" / "without_triton"), OWN_PYTHONPATH]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
@@ -79,9 +85,24 @@ def triton(monkeypatch):
 @pytest.fixture
 def triton_kernels(triton, monkeypatch):
     """On the GPU, or else in Triton's interpreter."""
-    if obstacle := triton_obstacle(DEVICE):
-        pytest.skip(obstacle)
+    if reason := triton_unsupported_reason(DEVICE):
+        pytest.skip(reason)
     monkeypatch.setenv("UNITER_KERNELS", "triton")
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright  # which a GPU node's tests do without
+
+    path = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if path is None:
+        skip_or_fail("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="session")
@@ -144,6 +165,34 @@ def trained(corpus, tmp_path_factory):
     )
     assert main(["pretrain", "--config", str(write_json(run.with_suffix(".json"), values))]) == 0
     return run
+
+
+@pytest.fixture(scope="session")
+def versatile(trained, corpus, tmp_path_factory):
+    """`trained`, after a few updates that also train its pooler and teach it to generate."""
+    run = tmp_path_factory.mktemp("versatile") / "run"
+    keys = {"checkpoint": str(trained), "val_datasets": [], "num_train_steps": 8}
+    values = scenes_config(corpus, run, ["itm", "caption"], learning_rate=1e-4, **keys)
+    assert main(["pretrain", "--config", str(write_json(run.with_suffix(".json"), values))]) == 0
+    return run
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Sends this process a real signal just before one update."""
+
+    def arrange(step, number=signal.SIGTERM):
+        real, pending = Trainer.train_step, [step - 1]
+
+        def train_step(trainer, update, batches, stop):
+            if update.step in pending:
+                pending.clear()
+                os.kill(os.getpid(), number)
+            return real(trainer, update, batches, stop)
+
+        monkeypatch.setattr(Trainer, "train_step", train_step)
+
+    return arrange
 
 
 @pytest.fixture

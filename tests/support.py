@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -111,3 +112,19 @@ def launch(kind, ranks, *args, check=True, env=None):
 
 def assert_near(found, expected, tolerance=1e-4):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def opened(browser, report, width):
+    page, fetched = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(report.as_uri())
+    assert [url for url in fetched if not url.startswith("data:")] == [report.as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.locator("script").count() == 0
+    return page
+
+
+def long(*values):
+    """A case for `make test-long`, because a case like it runs in `make test`."""
+    return pytest.param(*values, marks=pytest.mark.long)

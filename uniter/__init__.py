@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from uniter import moved as moved
-
 if TYPE_CHECKING:
     from uniter.inference.model import load
     from uniter.runs import Run

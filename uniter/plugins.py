@@ -11,7 +11,7 @@ from uniter_data.randomness import derive_seed
 _PLUGINS: list[str] = []
 
 
-def load_plugin(file: str) -> None:
+def load_plugin(file: str | Path) -> None:
     """Import a user's Python file, once, so that its tasks register themselves."""
     path = Path(file).expanduser().resolve()
     name = f"uniter_plugin_{derive_seed(str(path)):x}"

@@ -1,9 +1,13 @@
 """What we print. Users' text is never read as markup or as a control sequence."""
 
+import errno
+import io
+import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import TextIO, cast
 
 from rich import box
 from rich.console import Console
@@ -15,10 +19,37 @@ _SHOWN_CHARACTERS = 100
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _console(stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
+class _Output:
+    """A stream whose reader may go away, as `head` or an ssh connection does. The work goes on."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()  # Python has none for a closed descriptor
+        self.encoding = getattr(self._stream, "encoding", None)
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            # Libraries print too, and Python flushes the stream when it exits.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        """Each write has done it."""
+
+
+def _console() -> Console:
+    stream = _Output(getattr(sys.stdout, "rich_proxied_file", sys.stdout))  # under a progress bar
     width = None if stream.isatty() else 200
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    return Console(
+        file=cast(TextIO, stream), markup=False, emoji=False, highlight=False, width=width
+    )
 
 
 def printable(text: object) -> str:
@@ -26,15 +57,15 @@ def printable(text: object) -> str:
 
 
 def say(text: object) -> None:
-    print(printable(text), flush=True)
+    _Output(sys.stdout).write(f"{printable(text)}\n")
 
 
 def warn(text: object) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+    _Output(sys.stderr).write(f"warning: {printable(text)}\n")
 
 
 def say_error(text: object) -> None:
-    print(f"error: {printable(text)}", file=sys.stderr, flush=True)
+    _Output(sys.stderr).write(f"error: {printable(text)}\n")
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

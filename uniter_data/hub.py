@@ -1,6 +1,5 @@
 """Files from the Hugging Face Hub, without long waits on nodes that have no network."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -14,19 +13,11 @@ def hub_has(name: str) -> bool:
     return True
 
 
-def fetch_files(name: str, one_of: Sequence[str], optional: Sequence[str]) -> Path | None:
-    """The local folder of a repository with the first of `one_of` that it has, and `optional`."""
-    from huggingface_hub import hf_hub_download
+def model_file(name: str, file: str, is_offline: bool) -> Path | None:
+    """Find `file` in a model's folder or repository, as transformers does, or return None."""
+    from transformers.utils import cached_file
 
-    offline = not hub_has(name)
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, local_files_only=offline))
-        except Exception:  # the caller reports what is missing
-            return None
-
-    found = next(filter(None, map(fetch, one_of)), None)
-    for file in optional if found else ():
-        fetch(file)
-    return found.parent if found else None
+    try:
+        return Path(cached_file(name, file, local_files_only=is_offline))
+    except OSError:  # the caller reports what is missing
+        return None

@@ -2,9 +2,13 @@
 
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+_INCREMENT = 0x9E3779B97F4A7C15
+_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -14,7 +18,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def fresh_seed() -> int:
-    """Drawn from `random`, which DataLoader seeds apart in each worker."""
+    """Draw a seed from `random`, which DataLoader seeds differently in each worker."""
     return random.getrandbits(63)
 
 
@@ -23,14 +27,24 @@ def uniform(seed: int, *coordinates: ArrayLike) -> np.ndarray:
 
     A whole batch is drawn in one call, yet no example's numbers depend on its neighbours.
     """
-    state = np.array([seed % 2**64], dtype=np.uint64)
+    state: Any = seed % 2**64
     for coordinate in coordinates:
-        state = _splitmix(_splitmix(state) ^ np.asarray(coordinate).astype(np.uint64))
-    return (state >> np.uint64(11)) * 2.0**-53
+        if isinstance(coordinate, int):
+            state = _splitmix(_splitmix(state) ^ coordinate % 2**64)
+        else:
+            state = _splitmix(np.atleast_1d(coordinate).astype(np.uint64) ^ _splitmix(state))
+    return np.atleast_1d(state >> 11) * 2.0**-53
 
 
-def _splitmix(state: np.ndarray) -> np.ndarray:
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+def _splitmix(state: Any) -> Any:
+    """Mix a uint64 array, or one Python int, which is many times quicker than an array of one."""
+    if isinstance(state, int):
+        state = (state + _INCREMENT) % 2**64
+        for shift, factor in _ROUNDS:
+            state = (state ^ state >> shift) * factor % 2**64
+    else:
+        state = state + _INCREMENT
+        for shift, factor in _ROUNDS:
+            state ^= state >> shift
+            state *= factor
+    return state ^ state >> 31

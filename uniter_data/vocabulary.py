@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,15 +15,17 @@ from typing import Any, Self
 import numpy as np
 
 from uniter_data.errors import InputError
-from uniter_data.tokenization import PlainTextEncoder, find_tokenizer, load_tokenizer
+from uniter_data.storage.ownership import TOKENIZER_FILES
+from uniter_data.tokenization import FastEncoder, PlainTextEncoder, find_tokenizer, load_tokenizer
+from uniter_data.words import Words
 
 _NAME_KEYS = ("tokenizer", "toker", "bert")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_MOST_BYTES_OF_A_CHARACTER = 4
 
 
 @dataclass
 class Vocabulary:
-    """Usable without the tokenizer itself, which a UNITER database only names."""
+    """A tokenizer's special ids and size. It works without the tokenizer, which may be absent."""
 
     name: str | None
     cls: int
@@ -36,7 +38,9 @@ class Vocabulary:
     recorded_hash: str | None = None
     # The tokenizer's files, held in memory as their folder may be pruned, or on another host.
     files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
-    _pieces: dict[int, str] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _pieces: dict[tuple[int, ...], str] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], source: Path, folder: Path) -> Self:
@@ -62,18 +66,21 @@ class Vocabulary:
             size=meta.get("vocab_size") or max(high, max(*specials, pad) + 1),
             recorded_hash=meta.get("vocab_hash"),
             files={
-                name: (folder / name).read_bytes()
-                for name in _TOKENIZER_FILES
-                if (folder / name).exists()
+                file.name: file.read_bytes()
+                for file in folder.glob("*")
+                if re.fullmatch(TOKENIZER_FILES, file.name)
             },
         )
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, name: str) -> Self:
-        """For a Hugging Face tokenizer. A missing mask token is recorded as -1."""
+        """Describe a Hugging Face tokenizer. A missing mask token is recorded as -1."""
         end = _first_set(tokenizer.sep_token_id, tokenizer.eos_token_id)
         if end is None:
-            raise InputError(f"The tokenizer {name} has no SEP or end token. Choose another.")
+            raise InputError(
+                f"The tokenizer {name} has no SEP or end token. Name it as sep_token in a "
+                "tokenizer_config.json beside it, and so too cls_token and mask_token."
+            )
         vocabulary = cls(
             name=name,
             cls=_first_set(tokenizer.cls_token_id, tokenizer.bos_token_id, end),
@@ -122,37 +129,72 @@ class Vocabulary:
                 f"The tokenizer {self.name or 'of this model'} is neither stored nor within reach. "
                 "Pass --tokenizer with its name or folder."
             )
-        return PlainTextEncoder(self.tokenizer)
+        return (FastEncoder if self.tokenizer.is_fast else PlainTextEncoder)(self.tokenizer)
+
+    @cached_property
+    def words(self) -> Words:
+        return Words(self.tokenizer, self.encoder, self.size, self.sep)
 
     def token(self, id_: int) -> str:
         """The token as the tokenizer spells it, or the id where there is no tokenizer."""
-        known = self.tokenizer is not None and self.tokenizer.backend_tokenizer.id_to_token(id_)
+        known = (
+            self.tokenizer is not None
+            and id_ < self.size
+            and self.tokenizer.convert_ids_to_tokens(id_)
+        )
         return known or str(id_)
 
-    def piece(self, id_: int) -> str:
-        """The text that the token adds to a sentence: " dog" begins a word, and "gy" does not."""
-        if id_ not in self._pieces:
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token adds to a sentence: " dog" begins a word, and "gy" does not.
+
+        A character of several tokens goes to the last of them.
+        """
+        pieces, unfinished = [], tuple[int, ...]()
+        for place, id_ in enumerate(ids, 1):
+            piece = self._piece(unfinished := (*unfinished, id_))
+            may_go_on = place < len(ids) and len(unfinished) < _MOST_BYTES_OF_A_CHARACTER
+            if may_go_on and piece.endswith("\ufffd"):
+                pieces.append("")
+            else:
+                pieces.append(piece)
+                unfinished = ()
+        return pieces
+
+    def _piece(self, ids: tuple[int, ...]) -> str:
+        if ids not in self._pieces:
             piece = ""
-            if self.tokenizer is not None and id_ < self.size:
-                decode, anchor = self.tokenizer.backend_tokenizer.decode, self.sep
-                before = decode([anchor], skip_special_tokens=False)
-                piece = decode([anchor, id_], skip_special_tokens=False)[len(before) :]
-            self._pieces[id_] = piece or f" {id_}"
-        return self._pieces[id_]
+            if self.tokenizer is not None and max(ids) < self.size:
+                before = self.encoder.decode([self.sep])
+                piece = self.encoder.decode([self.sep, *ids])[len(before) :]
+            self._pieces[ids] = piece or f" {ids[-1]}"
+        return self._pieces[ids]
+
+    def shown(self, ids: Sequence[int]) -> list[str]:
+        """Each token for people to read: "dog", and not "Ġdog". WordPiece's stay as they are."""
+        if self.tokenizer is None or self.encoder.marks_inner_pieces:
+            return list(map(self.token, ids))
+        return [piece.strip() or piece for piece in self.pieces(ids)]
+
+    def decode(self, ids: Sequence[int], with_special: bool = True) -> str:
+        if with_special:  # which also serves without a tokenizer
+            return "".join(self.pieces(ids)).strip()
+        return self.encoder.decode(ids, with_special=False).strip()
 
     def spans(self, text: str, ids: list[int]) -> list[tuple[str, str]] | None:
-        """For each id, the part of `text` before it and its own; None if `ids` are not its."""
-        if self.tokenizer is None:
-            return None
+        """For each id, the part of `text` before it and its own; None if that is not known."""
         text = unicodedata.normalize("NFC", text)
-        encoding = self.encoder.backend.encode(text, add_special_tokens=False)
-        if encoding.ids != ids:
+        if self.tokenizer is None or (offsets := self.encoder.offsets(text, ids)) is None:
             return None
         spans, done = [], 0
-        for start, end in encoding.offsets:  # the bytes of one character may be several tokens
+        for start, end in offsets:  # the bytes of one character may be several tokens
             spans.append((text[done : max(done, start)], text[max(done, start) : end]))
             done = max(done, end)
         return spans
+
+    def respelt(self, text: str) -> str:
+        """Encode and decode `text`. An unknown word becomes a mark that no output matches."""
+        decoded = self.encoder.decode(self.encoder([text])[0]).strip()
+        return decoded if self.unk is None else decoded.replace(self.token(self.unk), "\ufffd")
 
     def save_tokenizer(self, folder: Path) -> None:
         if self.files:

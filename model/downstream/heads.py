@@ -20,12 +20,8 @@ class UniterHead(nn.Module):
     """A head whose parts stand at the top level of a stored checkpoint."""
 
     def scores(self, uniter: UniterModel, batch: Batch) -> Tensor:
-        """In float32."""
+        """Run the encoder and this head on a packed batch. The scores are float32."""
         raise NotImplementedError
-
-
-def _pooled(uniter: UniterModel, batch: Batch) -> Tensor:
-    return uniter.pooler(uniter.encode(batch))
 
 
 class VqaHead(UniterHead):
@@ -36,7 +32,7 @@ class VqaHead(UniterHead):
         self.vqa_output = AnswerHead(config.hidden_size, answers)
 
     def scores(self, uniter: UniterModel, batch: Batch) -> Tensor:
-        return self.vqa_output(_pooled(uniter, batch)).float()
+        return self.vqa_output(uniter.pooled(batch)).float()
 
 
 class Nlvr2Head(UniterHead):
@@ -51,11 +47,11 @@ class Nlvr2Head(UniterHead):
         return self.nlvr2_output(joined).float()
 
     def _row_states(self, uniter: UniterModel, batch: Batch) -> Tensor:
-        return _pooled(uniter, batch)
+        return uniter.pooled(batch)
 
 
 class CrossAttention(nn.Module):
-    """With the weights of `nn.MultiheadAttention`, on our own attention kernel."""
+    """Attention from one row to another. Its weights are those of `nn.MultiheadAttention`."""
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
@@ -72,7 +68,7 @@ class CrossAttention(nn.Module):
             F.linear(states, *projection).unflatten(2, (self.heads, -1)).transpose(1, 2)
             for states, projection in zip((own, other, other), projections)
         )
-        p = self.dropout_prob * self.training
+        p = self.dropout_prob if self.training else 0.0
         context = attend(query, key, value, other_bias[:, None, None], p)
         return self.out_proj(context.transpose(1, 2).flatten(2))
 
@@ -97,7 +93,7 @@ class Nlvr2AttentionHead(Nlvr2Head):
         bias = torch.where(is_real | (lens == 0)[:, None], 0.0, -torch.inf)
         left, right = states[0::2], states[1::2]
         attended = [self.attn1(left, right, bias[1::2]), self.attn2(right, left, bias[0::2])]
-        state_p, weight_p = (p * self.training for p in self._dropout_probs)
+        state_p, weight_p = self._dropout_probs if self.training else (0.0, 0.0)
         mixed = torch.cat([torch.stack(attended, 1).flatten(0, 1).to(states.dtype), states], 2)
         mixed = dropout(self.fc(mixed), state_p)
         weights = dropout((self.attn_pool["fc"](mixed)[:, :, 0] + bias).softmax(1), weight_p)
@@ -112,7 +108,7 @@ class RankHead(UniterHead):
         self.rank_output = nn.Linear(config.hidden_size, 1)
 
     def scores(self, uniter: UniterModel, batch: Batch) -> Tensor:
-        pooled = _pooled(uniter, batch)
+        pooled = uniter.pooled(batch)
         # Half precision would tie scores that ranking has to tell apart.
         with torch.autocast(pooled.device.type, enabled=False):
             return self.rank_output(pooled.to(self.rank_output.weight.dtype))[:, 0].float()
@@ -138,7 +134,7 @@ class RegionHead(UniterHead):
 
 
 def region_counts(batch: Batch) -> Tensor:
-    """(B,)."""
+    """The number of regions in each row, (B,)."""
     return batch["row_lens"] - batch["txt_lens"]
 
 
@@ -153,4 +149,4 @@ class VcrHead(UniterHead):
         )
 
     def scores(self, uniter: UniterModel, batch: Batch) -> Tensor:
-        return self.vcr_output(_pooled(uniter, batch)).float()
+        return self.vcr_output(uniter.pooled(batch)).float()

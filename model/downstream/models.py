@@ -19,9 +19,9 @@ from uniter_model.downstream.heads import (
     VqaHead,
     region_counts,
 )
-from uniter_model.downstream.ranking import hardest_scores, hinge_loss, wrong_region_loss
+from uniter_model.downstream.ranking import hardest_scores, hinge_loss, region_loss
 from uniter_model.layout import run_starts
-from uniter_model.objectives import answer_losses, label_loss
+from uniter_model.losses import answer_losses, label_loss
 from uniter_model.padded import Batch, pack_model_inputs
 from uniter_model.weights import (
     LoadReport,
@@ -53,6 +53,7 @@ class _WithEncoder(UniterHead):
         state_dict: Mapping[str, Tensor],
         img_dim: int | None = None,
         *args: Any,
+        allow_partial: bool = False,
         **options: Any,
     ) -> Self:
         """An empty `state_dict` gives random weights. Its embeddings may have grown."""
@@ -61,7 +62,7 @@ class _WithEncoder(UniterHead):
             config_file = UniterConfig.from_json_file(config_file)
         model = cls(sized_for(config_file, state), img_dim or widths_of(state)[0], *args, **options)
         model._own_words = config_file.vocab_size
-        model.load_report = load_state(model, state) if state_dict else None
+        model.load_report = load_state(model, state, allow_partial) if state_dict else None
         return model
 
     def _packed(self, padded: Batch) -> Batch:
@@ -78,7 +79,7 @@ class UniterForVisualQuestionAnswering(_WithEncoder, VqaHead):
         self._add_encoder(config, img_dim)
 
     def forward(self, batch: Batch, compute_loss: bool = True) -> Tensor:
-        """Either is (n, answers)."""
+        """Return the loss or the scores, each (n, answers)."""
         scores = self._scores_of(batch)
         return answer_losses(scores, batch["targets"]) if compute_loss else scores
 
@@ -190,11 +191,8 @@ class UniterForReferringExpressionComprehension(_WithEncoder, RegionHead):
         scores = self.scores(self.uniter, packed)
         if not compute_loss:
             return scores
-        targets = batch["targets"].flatten()
-        if self.loss == "cls":
-            return label_loss(scores, targets)
-        draws, counts = torch.rand(len(scores), 2, device=scores.device), region_counts(packed)
-        return wrong_region_loss(scores, targets, counts, draws, self.margin, self.hard_ratio)
+        targets, counts = batch["targets"].flatten(), region_counts(packed)
+        return region_loss(scores, targets, counts, None, self.loss, self.margin, self.hard_ratio)
 
 
 class UniterForVisualCommonsenseReasoning(_WithEncoder, VcrHead):

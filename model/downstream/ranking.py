@@ -8,6 +8,7 @@ from torch import Tensor
 from uniter_model.backbone import UniterModel
 from uniter_model.downstream.heads import PADDING_SCORE, RankHead
 from uniter_model.layout import run_starts
+from uniter_model.losses import label_loss
 from uniter_model.padded import Batch
 
 PASS_TOKENS = 10240
@@ -29,13 +30,22 @@ def group_cross_entropy(scores: Tensor, true_rows: Tensor) -> Tensor:
     return sums[true_rows].log() + (tops - scores[true_rows])
 
 
-def wrong_region_loss(
-    scores: Tensor, targets: Tensor, counts: Tensor, draws: Tensor, margin: float, hard_ratio: float
+def region_loss(
+    scores: Tensor,
+    targets: Tensor,
+    counts: Tensor,
+    draws: Tensor | None,
+    kind: str,
+    margin: float,
+    hard_ratio: float,
 ) -> Tensor:
-    """The hinge (B,) against one wrong region, or 0 where there is none.
+    """The cross-entropy (B,) for `cls`, or for `rank` the hinge against one wrong region.
 
     scores: (B, R). targets, counts of regions: (B,). draws: (B, 2), uniform in [0, 1).
     """
+    if kind == "cls":
+        return label_loss(scores, targets)
+    draws = torch.rand(len(scores), 2, device=scores.device) if draws is None else draws
     hardest = scores.detach().scatter(1, targets[:, None], PADDING_SCORE).argmax(1)
     drawn = (draws[:, 1] * (counts - 1).clamp(min=0)).long()
     drawn = (drawn + (drawn >= targets)).clamp(max=scores.size(1) - 1)

@@ -17,15 +17,15 @@ def uses_triton(device: torch.device, static: bool = False) -> bool:
     choice = os.environ.get(VARIABLE, "").strip().lower() or "auto"
     if choice not in CHOICES:
         raise ModelError(f"{VARIABLE} is {choice!r}. Choose from: {', '.join(CHOICES)}.")
-    if choice == "triton" and (obstacle := triton_obstacle(device)):
-        raise ModelError(f"{VARIABLE} is triton, but {obstacle}. Unset it.")
+    if choice == "triton" and (reason := triton_unsupported_reason(device)):
+        raise ModelError(f"{VARIABLE} is triton, but {reason}. Unset it.")
     if choice == "auto":
-        return static and device.type == "cuda" and not triton_obstacle(device)
+        return static and device.type == "cuda" and not triton_unsupported_reason(device)
     return choice == "triton"
 
 
 @cache
-def triton_obstacle(device: torch.device) -> str | None:
+def triton_unsupported_reason(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if device.type != "cuda":

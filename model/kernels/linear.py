@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 _NARROW = 512
 _WORTH_COPYING = 256  # oneDNN's weight gradient needs copies of both its inputs
@@ -25,15 +25,18 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
-    """x: (N, in). weight: (out, in). bias: (out,). With `gelu`, that is applied to the result."""
-    if not _suits_onednn(x, weight):
-        y = F.linear(x, weight, bias)
-    elif gelu and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "none")
-    else:
-        y = _OneDnnLinear.apply(x, weight, bias)
-    return F.gelu(y) if gelu else y
+class Linear(nn.Linear):
+    """`nn.Linear`, with the faster of the CPU's two libraries."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x: (N, in). weight: (out, in). bias: (out,). Returns (N, out)."""
+    if _suits_onednn(x, weight):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
@@ -56,6 +59,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.device.type == "cpu"
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and type(weight) in (Tensor, nn.Parameter)  # a quantised weight has its own product
         and x.dim() == 2
         and len(x) > 0
         and (_MKL_IS_SLOW or min(weight.shape) <= _NARROW)
@@ -68,12 +72,16 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad = ctx.saved_tensors, grads[0]
-        x_grad = input_gradient(grad, weight) if ctx.needs_input_grad[0] else None
-        return x_grad, weight_gradient(grad, x, weight), grad.sum(0)
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            input_gradient(grad, weight) if needs_x else None,
+            weight_gradient(grad, x, weight) if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
+        )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uniter_model.kernels.attention import attend
 from uniter_model.kernels.choice import uses_triton
+from uniter_model.positions import within_window
 
 _SPARE_ROW = 64  # one tile of the kernel
 _WIDEST_HEAD = 128  # wider tiles overflow a GPU's shared memory
@@ -22,6 +23,7 @@ class PackedRows(NamedTuple):
     has_fillers: bool
     on_triton: bool
     selected: Tensor | None = None  # (N,) the flat tokens to compute; None for all
+    positions: Tensor | None = None  # (T,), for rotary positions and windows; -1 for a region
 
     @classmethod
     def of(
@@ -35,16 +37,25 @@ class PackedRows(NamedTuple):
         return cls(bounds, longest, order, has_fillers, uses_triton(lens.device, has_fillers))
 
 
-def packed_attention(qkv: Tensor, rows: PackedRows, heads: int, p: float) -> Tensor:
+def attention_kernel(device: torch.device, head_width: int) -> str:
+    """Whose kernel static batches get."""
+    return "Triton's" if uses_triton(device, True) and head_width <= _WIDEST_HEAD else "PyTorch's"
+
+
+def packed_attention(
+    qkv: Tensor, rows: PackedRows, heads: int, p: float, window: int | None = None
+) -> Tensor:
     """qkv: (T, 3H), each token's query, key and value. Returns (T, H)."""
-    if not rows.on_triton or qkv.size(1) > 3 * heads * _WIDEST_HEAD:
-        return _banded_attention(qkv, rows, heads, p)
+    if not rows.on_triton or window or qkv.size(1) > 3 * heads * _WIDEST_HEAD:
+        return _banded_attention(qkv, rows, heads, p, window)
     # Drawn on the device, the seed follows the batch's also when a graph is replayed.
     seed = torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=qkv.device) if p else None
     return _attention(qkv.contiguous(), rows.bounds, rows.order, seed, heads, float(p))[0]
 
 
-def _banded_attention(qkv: Tensor, rows: PackedRows, heads: int, p: float) -> Tensor:
+def _banded_attention(
+    qkv: Tensor, rows: PackedRows, heads: int, p: float, window: int | None
+) -> Tensor:
     """In blocks as long as the longest row, a token's row lies in its block and the two beside."""
     total, size = len(qkv), rows.longest
     firsts = torch.arange(0, total, size, device=qkv.device)
@@ -55,6 +66,9 @@ def _banded_attention(qkv: Tensor, rows: PackedRows, heads: int, p: float) -> Te
     if rows.order is not None:
         order = rows.order[tokens]
         visible &= order[:, None] <= order[:, own, None]
+    if window and rows.positions is not None:
+        positions = rows.positions[tokens]
+        visible &= within_window(positions[:, own], positions, window)
 
     def blocks(flat: Tensor, index: Tensor) -> Tensor:
         return flat.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)

@@ -16,11 +16,15 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def constants(dtype: torch.dtype, heads: int, head_width: int, p: float) -> dict[str, Any]:
+    # The backward pass must fit the 99 KiB of shared memory that the smallest cards have.
+    tile = 32 if dtype == torch.float32 else 64
+    if head_width > 64:
+        tile //= 2
     return {
         "HEADS": heads,
         "D": head_width,
         "PADDED_D": max(16, triton.next_power_of_2(head_width)),
-        "TILE": 32 if dtype == torch.float32 or head_width > 64 else 64,
+        "TILE": tile,
         "P": p,
     }
 

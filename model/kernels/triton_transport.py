@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from uniter_model.kernels.transport import BETA, ITERATIONS
+from uniter_model.kernels.plain_transport import BETA, ITERATIONS
 
 _BETA, _ITERATIONS = tl.constexpr(BETA), tl.constexpr(ITERATIONS)
 _USUAL_WORDS, _USUAL_REGIONS = tl.constexpr(32), tl.constexpr(64)

@@ -43,7 +43,7 @@ def _needs_aligning(weight: Tensor) -> bool:
 
 
 def _aligned(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """With added words whose probability is zero."""
+    """Pad the vocabulary to an aligned size, with words whose probability is zero."""
     added, dtype = -len(bias) % _ALIGNMENT, compute_dtype(weight)
     return F.pad(weight.to(dtype), (0, 0, 0, added)), F.pad(bias, (0, added), value=-torch.inf)
 
@@ -67,9 +67,10 @@ class _VocabularyLoss(torch.autograd.Function):
         return loss, correct
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, Tensor, None]:
         hidden, weight, errors = ctx.saved_tensors
         scale = grads[0].to(hidden.dtype)[:, None]
         hidden_grad = input_gradient(errors, weight) * scale
-        weight_grad = weight_gradient(errors, hidden * scale, weight)
+        is_trained = ctx.needs_input_grad[1]
+        weight_grad = weight_gradient(errors, hidden * scale, weight) if is_trained else None
         return hidden_grad, weight_grad, (scale.T @ errors)[0], None

@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from uniter.engines.base import RankLostError
-from uniter.engines.launch import launched
+from uniter.distributed.base import RankLostError
+from uniter.distributed.launch import launched
 
 with launched() as engine:
     engine.gather(None)

@@ -10,6 +10,8 @@ import pytest
 from tests.support import PRETRAIN, launcher, read_json, writable_copy, write_json
 from uniter.checkpoints.folder import checkpoints_of
 
+pytestmark = pytest.mark.slow
+
 FAULTS = str(Path(__file__).with_name("faults.py"))
 # Root reads and writes anything, unless it gives up the right to.
 AS_A_USER = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"] * (os.geteuid() == 0)
@@ -86,6 +88,7 @@ def test_an_unreadable_database(make_config, corpus, tmp_path):
         (copy / name).chmod(0o755)
 
 
+@pytest.mark.long
 def test_the_timeouts_against_a_slow_rank_0(horovod, make_config):
     settings = {"FAULT": "slow save", "UNITER_TIMEOUT_SECONDS": "6"}
     config = make_config(plugins=FAULTS, num_train_steps=2)

@@ -10,9 +10,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import BIN, PRETRAIN, ROOT, final_weights, largest_difference, logged
 from tests.training.processes import running, wait_until
+
+pytestmark = pytest.mark.slow
 
 PACED = str(Path(__file__).with_name("paced.py"))
 OUTLIVE = Path(__file__).with_name("outlive.py")
@@ -68,6 +71,7 @@ class Job(ExitStack):
         assert max(before - after for before, after in pairwise(steps)) < 2 * 3
 
 
+@pytest.mark.long
 def test_three_ranks_then_two_then_one(horovod, cli, make_shared, one_rank, tmp_path):
     config = make_shared(plugins=PACED, gradient_accumulation_steps=7)
     with Job(tmp_path / "run") as job:
@@ -96,6 +100,7 @@ def with_loopback_only():
     return command if is_allowed else []
 
 
+@pytest.mark.long
 def test_elastic_horovodrun(horovod, make_shared, one_rank, tmp_path):
     """Horovod bans hosts by name, so each rank has another name for this one."""
     hosts = tmp_path / "hosts"
@@ -134,6 +139,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.long
 def test_elastic_torchrun(make_shared, one_rank, tmp_path):
     command = ROOT / "scripts/cluster/elastic_torchrun.sh", f"127.0.0.1:{free_port()}", "1:3"
     command += (make_shared(plugins=PACED),)

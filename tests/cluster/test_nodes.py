@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -13,10 +14,12 @@ import zipfile
 import pytest
 
 from tests.generation.test_bert_shards import write_shards
-from tests.support import BIN, ROOT, final_weights, largest_difference, write_captions
-from uniter.engines import network
+from tests.support import BIN, ROOT, final_weights, largest_difference, long, write_captions
+from uniter.distributed import network
 from uniter_data import InputError, TxtTokLmdb
 from uniter_data.storage import locks
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -58,19 +61,22 @@ def no_locks(monkeypatch):
 
     monkeypatch.setattr(fcntl, "lockf", refuse)
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.5)
 
 
 def test_runs_and_databases_need_no_locks(no_locks, cli, refused, make_config, tmp_path):
     assert len(TxtTokLmdb(write_captions(tmp_path / "db", [([7], "a")]))) == 1
     cli("pretrain", "--config", make_config(num_train_steps=2))
     config = make_config(num_train_steps=4)
-    with locks.lock(tmp_path / "run/.lock", "busy"):
-        assert "Another live run" in refused("pretrain", "--config", config)
-        with pytest.raises(InputError, match="busy"):
-            locks.lock(tmp_path / "run/.lock", "busy")
-    (tmp_path / "run/.lock").write_text("the last beat of a killed run")
-    assert "Resuming" in cli("pretrain", "--config", config)
+    held = locks.lock(tmp_path / "run/.lock", "busy")
+    assert "Another live run" in refused("pretrain", "--config", config)
+    with pytest.raises(InputError, match="busy"):
+        locks.lock(tmp_path / "run/.lock", "busy")
+    of_another_host = (tmp_path / "run/.lock").read_text().replace(socket.gethostname(), "other")
+    held.release()
+    for steps, left_by_a_kill in ((4, of_another_host), (6, "the last beat of an earlier release")):
+        (tmp_path / "run/.lock").write_text(left_by_a_kill)
+        assert "Resuming" in cli("pretrain", "--config", make_config(num_train_steps=steps))
 
 
 @pytest.mark.parametrize("flag", ["-al", "-as"])
@@ -85,7 +91,7 @@ def test_a_database_opens_by_two_paths(tmp_path, flag):
         assert second.tokens(0) == [7]
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["forkserver", long("spawn")])
 def test_plugins_and_datasets_reach_workers_that_are_not_forked(
     cli, make_config, corpus, tmp_path, method
 ):
@@ -108,7 +114,7 @@ def test_plugins_and_datasets_reach_workers_that_are_not_forked(
 
 
 def test_a_gpu_job_says_that_its_horovod_lacks_nccl(horovod):
-    script = "import torch, horovod.torch as hvd\nfrom uniter.engines.launch import connect\n"
+    script = "import torch, horovod.torch as hvd\nfrom uniter.distributed.launch import connect\n"
     script += "torch.cuda.is_available, hvd.nccl_built = lambda: True, lambda: 0\nconnect()"
     command = [BIN / "horovodrun", "--gloo", "-np", "1"]
     done = subprocess.run([*command, sys.executable, "-c", script], capture_output=True, text=True)
@@ -124,7 +130,7 @@ def test_the_install_script_installs_the_build_that_is_asked_for(tmp_path):
     target = f"torch9-{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
     def install(kind, has_nccl):
-        folder = tmp_path / f"horovod-0.28.1-{target}-{kind or 'cpu'}"
+        folder = tmp_path / f"horovod-0.28.1-r2-{target}-{kind or 'cpu'}"
         folder.mkdir(exist_ok=True)
         about = "horovod-0.28.1.dist-info"
         files = {

@@ -77,10 +77,9 @@ def test_the_order_follows_the_seed_and_epoch():
     assert list(unseeded) != list(unseeded)
 
 
-def test_a_launcher_without_a_rank_gets_a_warning(monkeypatch):
-    monkeypatch.setenv("HOROVOD_SIZE", "2")
-    with pytest.warns(UserWarning, match="no rank"):
-        TokenBucketSampler([5], 8, 64)
+def test_several_ranks_need_a_rank_or_a_launcher():
+    with pytest.raises(InputError, match="Pass rank"):
+        TokenBucketSampler([5], 8, 64, world_size=2)
 
 
 def test_a_budget_below_one_example_is_refused():

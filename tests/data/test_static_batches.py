@@ -31,7 +31,7 @@ def packed(sizes):
 @given(SIZES, SIZES)
 def test_fillers_change_no_output_and_leave_nothing_behind(first, second):
     batches = packed(first), packed(second)
-    shape = shape_for([Survey(1, 1, 1, [])], batches)
+    shape = shape_for([Survey(1, 1, 1, [], {})], batches)
     static, fresh = (StaticBatch(shape, torch.device("cpu")) for _ in range(2))
     model = UniterModel(UniterConfig(9, 8, 2, 2, 8, initializer_range=0.5), 2).eval()
     for batch in batches:
@@ -47,7 +47,7 @@ def test_fillers_change_no_output_and_leave_nothing_behind(first, second):
 
 def test_a_shape_holds_no_batch_beyond_any_capacity():
     batch = packed([(5, 3)] * 4)
-    shape = shape_for([Survey(1, 1, 1, [])], [batch])
+    shape = shape_for([Survey(1, 1, 1, [], {})], [batch])
     assert shape.holds(batch)
     for other in (
         packed([(5, 3)] * 5),  # no filler token is left

@@ -39,6 +39,8 @@ from uniter_data import (
 from uniter_data.storage.array_records import decode_msgpack, encode_msgpack
 from uniter_data.storage.string_table import StringTable
 
+pytestmark = pytest.mark.slow
+
 
 def put_records(folder, records):
     """Writes an LMDB as UNITER's scripts do, without our writer."""

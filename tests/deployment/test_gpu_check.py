@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
@@ -17,15 +15,26 @@ def test_without_a_gpu_it_says_so_and_writes_nothing(capsys, tmp_path):
     assert "no GPU" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_failures_and_skips_are_told_from_passes(tmp_path):
+def test_the_tests_that_finished_are_kept_when_time_runs_out(tmp_path, monkeypatch):
     (tmp_path / "test_it.py").write_text(
-        "import pytest\ndef test_a(): pass\ndef test_b(): assert 0, 'why'\n"
+        "import pytest, time\ndef test_a(): pass\ndef test_b(): assert 0, 'why'\n"
         "def test_c(): pytest.skip('no apex')\ndef test_d(absent): pass\n"
+        "def test_e(): time.sleep(600)\n"
     )
-    subprocess.run([sys.executable, "-m", "pytest", "--junitxml=r.xml"], cwd=tmp_path)
-    results = gpu_check.read_tests(tmp_path / "r.xml")
-    assert [result.state for result in results] == ["passed", "failed", "skipped", "failed"]
-    assert results[2].details == ["no apex"]
+
+    def wait_for_four(process, seconds):
+        wait_until(lambda: len(gpu_check.read_tests(tmp_path / "tests.jsonl")) == 4)
+        raise psutil.TimeoutExpired(seconds)
+
+    monkeypatch.setattr(psutil.Popen, "wait", wait_for_four)
+    env = {k: v for k, v in os.environ.items() if "XDIST" not in k} | {"TMPDIR": str(tmp_path)}
+    results = gpu_check.run_tests(tmp_path, 1, env, [str(tmp_path / "test_it.py")])
+    states = [result.state for result in results]
+    assert states == ["passed", "failed", "skipped", "failed", "out of time"]
+    assert "why" in results[1].details[0] and results[2].details == ["no apex"]
+
+
+def test_benchmarks_that_failed_or_never_ran_are_told_from_those_that_ran():
     printed = (
         "torch 2\n\nbase\n  mlm: 2×\n\nsmall\n  failed: Error()\n\neval\n  not run: x\n\nmemory\n"
     )

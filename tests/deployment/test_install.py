@@ -11,6 +11,8 @@ import pytest
 from tests.support import ROOT, read_json
 from uniter.cli.main import COMMANDS
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ("uniter", "uniter_data", "model", "config")
 
 
@@ -41,6 +43,7 @@ def test_the_wheel_has_every_file(installed):
         assert [p for p in wanted if not (there / p.relative_to(ROOT / name)).exists()] == []
 
 
+@pytest.mark.long
 def test_the_demo_halves_perplexity_offline_and_outside_the_checkout(installed, tmp_path):
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     printed = subprocess.check_output(

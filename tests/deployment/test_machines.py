@@ -9,6 +9,8 @@ import torch
 
 from tests.support import ROOT, launch, logged
 
+pytestmark = pytest.mark.slow
+
 
 def test_doctor_reports_each_part(cli):
     printed = cli("doctor")

@@ -10,6 +10,8 @@ import pytest
 from tests.support import BIN, ROOT, read_json, read_lines
 from uniter.cli.main import COMMANDS
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = {
     "pretrain": ["--num_train_steps=3", "--warmup_steps=1", "--train_batch_size=320"],
@@ -65,7 +67,8 @@ def test_the_readme(cli, shared, captions, tmp_path):
     }
 
 
-def test_the_tutorial(cli, shared, captions, tmp_path):
+@pytest.fixture
+def flickr8k(shared, captions, tmp_path):
     (folder := tmp_path / "flickr8k/images").mkdir(parents=True)
     for name in captions:
         shutil.copy(shared / "data/flickr8k/images" / name, folder)
@@ -73,6 +76,26 @@ def test_the_tutorial(cli, shared, captions, tmp_path):
     (folder.parent / "Flickr8k.token.txt").write_text("\n".join(lines))
     for split, names in (("dev", list(captions)[:4]), ("train", list(captions)[4:])):
         (folder.parent / f"Flickr_8k.{split}Images.txt").write_text("\n".join(names))
+
+
+@pytest.mark.long
+def test_the_study(cli, shared, flickr8k, captions, tmp_path):
+    for kind, suffix in (("Sentences", "txt"), ("Annotations", "xml")):
+        published = (
+            shared / f"finetuning/data/formats/flickr30k_entities/{kind}/2644326817.{suffix}"
+        )
+        (tmp_path / "entities" / kind).mkdir(parents=True)
+        for name in captions:
+            shutil.copy(published, f"entities/{kind}/{name.partition('_')[0]}.{suffix}")
+    preparing = re.search(r"```sh\n.*?```", (ROOT / "docs/tutorial.md").read_text(), re.S)[0]
+    (tmp_path / "page.md").write_text(preparing + (ROOT / "docs/study.md").read_text())
+    run_page(tmp_path / "page.md", cli)
+    assert "span" in (tmp_path / "study/schemes/differences.md").read_text()
+    assert "control" in (tmp_path / "study/curve/results.csv").read_text()
+    assert read_json(tmp_path / "study/ablation/metrics.json")["phrases"] == 4 * 13
+
+
+def test_the_tutorial(cli, shared, flickr8k, tmp_path):
     for name in ("snli_train.tsv", "snli_dev.tsv"):
         rows = (shared / "data/formats" / name).read_text().splitlines()
         (tmp_path / name).write_text("\n".join(rows[:20]))

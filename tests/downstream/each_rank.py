@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from uniter.cli.main import main
-from uniter.engines import launch
+from uniter.distributed import launch
 
 with launch.launched() as engine:
     launch.launched = lambda: nullcontext(engine)

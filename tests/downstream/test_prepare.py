@@ -17,6 +17,8 @@ from tests.support import image_arrays, read_json, read_lines, write_images, wri
 from uniter_data import DetectFeatLmdb, ReDataset, ReTxtTokLmdb, TxtTokLmdb, VcrTxtTokLmdb
 from uniter_data.prepare.downstream.answers import normalise_answer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def formats(original):

@@ -11,10 +11,12 @@ import uniter_model as models
 from tests.downstream.conftest import HEADS
 from tests.support import assert_near, logged, read_json, write_json
 from uniter.checkpoints.locate import read_checkpoint
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training.finetune import load_finetuning_config
 from uniter.training.pretrain import build_trainer
 from uniter_data.datasets.downstream.retrieval import HardNegativeGroups
+
+pytestmark = pytest.mark.slow
 
 TYPES = "uniter.embeddings.token_type_embeddings.weight"
 CLASSES = {

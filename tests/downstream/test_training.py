@@ -23,10 +23,12 @@ from tests.support import (
 from uniter.config.files import load_config
 from uniter.training.finetune import load_finetuning_config
 from uniter.training.trainer import Trainer
-from uniter_data.batching.plan import plan_by_count
+from uniter_data.batching.plan import plan_batches
 from uniter_data.storage.joined_images import JoinedImages
 from uniter_data.storage.task_dbs import VcrTrueChoices
-from uniter_model.downstream.ranking import group_cross_entropy, wrong_region_loss
+from uniter_model.downstream.ranking import group_cross_entropy, region_loss
+
+pytestmark = pytest.mark.slow
 
 VARIANTS = {
     "vqa": ("vqa", {"train_batch_size": 150, "lr_mul": 10}),
@@ -81,6 +83,7 @@ def test_static_shapes_and_bf16(cli, original, variant, tmp_path):
         assert static["plain_batches"] == 0 and "encoder alone" not in said["static"]
 
 
+@pytest.mark.long
 def test_two_ranks_train_and_predict_as_one_does(cli, original, tmp_path):
     commands = {}
     for ranks in (1, 2):
@@ -189,7 +192,7 @@ def test_negatives_are_distinct_and_never_true(uneven, index, size, seed):
 
 @given(st.integers(1, 50), st.integers(1, 60), st.integers(0, 2**62))
 def test_batches_by_count_hold_each_example_once(examples, count, seed):
-    *full, last = batches = plan_by_count(examples, count, seed)
+    *full, last = batches = plan_batches(np.ones(examples), count, seed, by_count=True)
     assert all(len(batch) == count for batch in full) and 0 < len(last) <= count
     assert sorted(np.concatenate(batches)) == list(range(examples))
 
@@ -201,7 +204,7 @@ def test_the_ranking_loss_takes_one_real_wrong_region(count, target, draw, hard_
     scores, target = torch.tensor([[0.1, 0.2, 0.3, 0.4]], requires_grad=True), target % count
     padded = scores.masked_fill(torch.arange(4) >= count, -1e4)
     given = torch.tensor([target]), torch.tensor([count]), torch.tensor([[0.5, draw]], dtype=float)
-    wrong_region_loss(padded, *given, 0.2, hard_ratio).sum().backward()
+    region_loss(padded, *given, "rank", 0.2, hard_ratio).sum().backward()
     signs = scores.grad[0].sign().tolist()
     assert signs == [0] * 4 if count == 1 else signs[target] == -1 and signs[:count].count(1) == 1
 

@@ -20,6 +20,8 @@ from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb, TxtTokLmdbWriter
 from uniter_data.storage.joined_images import joined
 from uniter_model.backbone import UniterModel
 
+pytestmark = pytest.mark.slow
+
 
 def loaded(original, head, checkpoint=None, **options):
     img_db = original.img_db(head).split(";")[0]
@@ -121,13 +123,15 @@ def test_records_without_labels_are_predicted_but_not_trained_on(
     )
     training = "finetune", "--task", head.partition("_")[0], "--config", config, "--train_txt_db"
     assert "only for predicting" in refused(*training, tmp_path / "none")
-    assert "6 examples without a label" in cli(*training, tmp_path / "some")
+    assert "6 examples without a label" in cli(
+        *training, tmp_path / "some", "--allow_validation_overlap"
+    )
 
 
 def test_a_database_with_its_own_answer_list_is_numbered_anew(cli, original, tmp_path):
     for name, answers in (("train", ["yes", "no", "red"]), ("val", ["red", "red", "blue"])):
         with (tmp_path / f"{name}.csv").open("w", newline="") as file:
-            rows = [(n, 238177, "Is it?", answer) for n, answer in enumerate(answers)]
+            rows = [(n, 238177, f"Is it {name}?", answer) for n, answer in enumerate(answers)]
             csv.writer(file).writerows([("question_id", "image_id", "question", "answer"), *rows])
         data = "--img_db", original.img_db("vqa"), "--output_dir", tmp_path / name, "--min_count", 1
         cli("prepare-task", "vqa", tmp_path / f"{name}.csv", *data)

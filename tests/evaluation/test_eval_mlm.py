@@ -7,6 +7,7 @@ from tests.support import (
     ROOT,
     image_arrays,
     launch,
+    long,
     read_json,
     read_lines,
     write_captions,
@@ -15,6 +16,8 @@ from tests.support import (
 from uniter.checkpoints.restore import restore_model
 from uniter.evaluation import token_scores
 from uniter_data import DetectFeatLmdb, DetectFeatTxtTokDataset, TxtTokLmdb
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -77,7 +80,7 @@ def test_evaluation_agrees_with_a_slow_loop(cli, trained, corpus, tmp_path):
             assert metrics[condition][f"top{k}"] == sum(rank < k for rank in ranks) / len(ranks)
 
 
-@pytest.mark.parametrize(("captions", "ranks"), [(81, 2), (81, 3), (2, 3)])
+@pytest.mark.parametrize(("captions", "ranks"), [long(81, 2), (81, 3), (2, 3)])
 def test_any_number_of_ranks_gives_the_same_figures(
     horovod, cli, trained, corpus, tmp_path, captions, ranks
 ):

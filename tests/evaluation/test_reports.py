@@ -1,44 +1,19 @@
 import io
 import math
-import shutil
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
-from tests.conftest import skip_or_fail
 from tests.prepare.support import SMALL, write_tar
-from tests.support import read_json, read_lines
-from uniter.evaluation.totals import ratio_with_interval
+from tests.support import opened, read_json, read_lines
+from uniter.evaluation.bootstrap import ImageSums
 from uniter_data import DetectFeatLmdb, MlmEvalDataset, TxtTokLmdb
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "=1+1 <script>a=1</script> {{x}} [bold] é"
-
-
-@pytest.fixture
-def browser():
-    path = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if path is None:
-        skip_or_fail("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-def opened(browser, report, width):
-    page, fetched = browser.new_page(viewport={"width": width, "height": 800}), []
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto(report.as_uri())
-    assert [url for url in fetched if not url.startswith("data:")] == [report.as_uri()]
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.locator("script").count() == 0
-    return page
 
 
 def test_controls_and_gains(cli, make_config, trained, corpus, tmp_path):
@@ -75,8 +50,10 @@ def test_a_shuffled_caption_never_keeps_its_image(corpus):
 
 def test_the_interval_has_the_width_that_theory_gives():
     bits = np.random.default_rng(0).normal(10, 5, 2500)
-    gain = ratio_with_interval(bits, np.full(2500, 10))
-    assert gain["high"] - gain["low"] == pytest.approx(2 * 1.96 * 0.5 / 50, rel=0.1)
+    sums = ImageSums()
+    sums.add(np.arange(2500), bits[None], 10)
+    _, low, high = sums.mean([0])
+    assert high - low == pytest.approx(2 * 1.96 * 0.5 / 50, rel=0.1)
 
 
 @pytest.mark.parametrize("width", [400, 1400])
@@ -129,7 +106,10 @@ def test_the_training_report(cli, browser, make_config, corpus, tmp_path, width)
     cli("pretrain", "--config", config)
     headings = opened(browser, tmp_path / "run/report.html", width).locator("h3").all_inner_texts()
     charts = {f"<script>$x$/{chart}" for chart in ("mlm: loss", "mlm: accuracy", "mrfr: loss")}
-    assert set(headings) == charts | {"Learning rate", "Throughput, in tokens/s"}
+    for task in ("mlm", "mrfr"):
+        charts |= {f"<script>$x$/{task}: the gradient's norm{by}" for by in ("", " by layer")}
+    charts |= {"Learning rate", "Throughput, in tokens/s", "Peak memory, in MB"}
+    assert set(headings) == charts | {"The weights' norm by layer"}
 
 
 def test_the_page_of_pairs_shows_each_caption_under_its_photograph(cli, refused, browser, tmp_path):
@@ -149,7 +129,7 @@ def test_the_page_of_pairs_shows_each_caption_under_its_photograph(cli, refused,
         with urlopen(card.locator("img").get_attribute("src")) as picture:
             np.testing.assert_allclose(Image.open(picture).getpixel((9, 9)), colour, atol=5)
         assert card.locator(".photo div").count() == 5
-    assert "not such a report" in refused(*check, shard)
+    assert "so it is kept" in refused(*check, shard)
     shard.unlink()
     cli(*check, report)
     assert opened(browser, report, 1200).locator(".absent").count() == 2

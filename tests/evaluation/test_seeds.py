@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from tests.support import read_json, read_lines
-from uniter.evaluation.totals import ratio_with_interval
+from uniter.evaluation.bootstrap import ImageSums, difference_over_seeds
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -44,16 +46,28 @@ def test_runs_that_are_no_seeds_of_one_recipe(cli, refused, make_config, trained
     cli("pretrain", "--config", make_config(tasks=["blind_mlm"], num_train_steps=2))
     command = ["eval-mlm", "--txt_db", corpus / "val_db", "--output_dir", tmp_path / "out"]
     assert "named twice" in refused(*command, "--checkpoint", trained, trained)
-    assert "trained with images" in refused(*command, "--checkpoint", trained, tmp_path / "run")
+    assert "not two seeds of one recipe" in refused(
+        *command, "--checkpoint", trained, tmp_path / "run"
+    )
 
 
 def test_the_interval_of_three_seeds_covers_the_truth(monkeypatch):
     """In a made-up world whose true gain is 0, and whose seeds matter more than its images."""
-    monkeypatch.setattr("uniter.evaluation.totals.RESAMPLES", 100)
-    generator, tokens, covered = np.random.default_rng(0), np.ones(50), []
+    monkeypatch.setattr("uniter.evaluation.bootstrap.RESAMPLES", 100)
+    generator, covered = np.random.default_rng(0), []
     for _ in range(300):
         bits = generator.normal(0, 0.5, (3, 1)) + generator.normal(0, 0.5, 50)
-        both = [ratio_with_interval(bits.mean(0), tokens, s) for s in ([bits.mean(1)], [])]
-        covered.append([gain["low"] < 0 < gain["high"] for gain in both])
+        sums = ImageSums()
+        sums.add(np.arange(50), np.vstack([bits, bits.mean(0)]))
+        covered.append([low < 0 < high for _, low, high in (sums.mean([0, 1, 2]), sums.mean([3]))])
     with_seeds, without = np.mean(covered, 0)
     assert 0.9 < with_seeds < 0.99 and without < 0.5
+
+
+def test_a_difference_over_paired_seeds_has_students_interval():
+    ours, theirs = np.array([1.0, 5.1, 9.2]), np.array([0.0, 4.0, 8.0])
+    half_width = 4.303 * 0.1 / 3**0.5
+    expected = 1.1, 1.1 - half_width, 1.1 + half_width
+    assert difference_over_seeds(ours, theirs, True) == pytest.approx(expected, abs=0.006)
+    assert difference_over_seeds(ours, theirs, False).low < -5
+    assert difference_over_seeds(ours[:1], theirs[:1], True) == (1, None, None)

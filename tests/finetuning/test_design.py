@@ -2,30 +2,82 @@
 
 import ast
 import graphlib
+import pickle
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import torch
 
 from tests.support import ROOT, final_weights
 from uniter.checkpoints.restore import restore_model
-from uniter.engines.base import Engine
-from uniter.execution.device import Compute
-from uniter.execution.loop import Loop, Reading
+from uniter.distributed.base import Engine
+from uniter.runtime.device import Compute
+from uniter.runtime.loop import EvalJob, Loop
 from uniter.tasks import register_task
 from uniter.tasks.pretraining.mlm import MlmTask
-from uniter_data import ConcatDatasetWithLens, Regions, Row, RowDataset, pack_rows
+from uniter.tasks.registry import registered
+from uniter_data import Batch, ConcatDatasetWithLens, Regions, Row, RowDataset, pack_rows
+
+PACKAGES = {"uniter": "uniter", "uniter_data": "uniter_data", "uniter_model": "model"}
+
+
+def source_files():
+    """By module name."""
+    return {
+        ".".join((package, *file.relative_to(ROOT / folder).with_suffix("").parts)): file
+        for package, folder in PACKAGES.items()
+        for file in (ROOT / folder).rglob("*.py")
+    }
+
+
+@cache
+def imports():
+    """Each module's own modules, also those that it imports late or only for their types."""
+    files, found = source_files(), {}
+    for name, file in files.items():
+        nodes = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
+        named = {f"{n.module}.{alias.name}" for n in nodes for alias in n.names}
+        found[name] = (named | {node.module for node in nodes}) & files.keys()
+    return found
 
 
 def test_the_applications_parts_import_one_way():
-    imports = defaultdict(set)
-    for file in (ROOT / "uniter").glob("*/**/*.py"):
-        part = file.relative_to(ROOT).parts[1]
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("uniter."):
-                imports[part] |= {node.module.split(".")[1]} - {part}
-    order = list(graphlib.TopologicalSorter(imports).static_order())
+    def part(module):  # these two read whole runs, and so stand above the rest of their folders
+        return next((n for n in ("comparison", "hub") if f".{n}." in module), module.split(".")[1])
+
+    parts = defaultdict(set)
+    for name, imported in imports().items():
+        if name.startswith("uniter.") and name.count(".") > 1:
+            parts[part(name)] |= {part(m) for m in imported if m.startswith("uniter.")} - {
+                part(name)
+            }
+    order = list(graphlib.TopologicalSorter(parts).static_order())
     assert order.index("reports") < order.index("evaluation") < order.index("training")
+
+
+def test_no_two_files_import_each_other():
+    assert [(a, b) for a in imports() for b in imports()[a] if a in imports()[b]] == []
+
+
+def test_datasets_never_import_prepare():
+    of_datasets = [used for name, used in imports().items() if ".datasets." in name]
+    assert len(of_datasets) > 10
+    assert [m for used in of_datasets for m in used if m.startswith("uniter_data.prepare")] == []
+
+
+def test_checkpoints_and_training_import_no_task():
+    own = {task.__module__ for task in registered().values()}
+    for name, used in imports().items():
+        assert not (name.startswith(("uniter.checkpoints", "uniter.training")) and used & own), name
+
+
+def test_a_batchs_fields_are_attributes_too():
+    batch = pack_rows([Row(np.array([2, 5, 3]), outputs=np.array([1]), targets=np.array([7]))])
+    assert batch.keys() <= Batch.__annotations__.keys()
+    for copied in (batch, batch | {"more": 1}, pickle.loads(pickle.dumps(batch))):
+        assert copied.targets is copied["targets"] and copied.targets.tolist() == [7]
+    assert not hasattr(batch, "region_features")
 
 
 class Numbers(RowDataset):
@@ -46,7 +98,7 @@ def test_the_loop_gives_each_example_once_in_input_order(trained):
 
     model = restore_model(trained).model.train()
     joined = ConcatDatasetWithLens([Numbers(range(20)), Numbers(range(20, 45))])
-    readings = [Reading(joined, model, first_ids), Reading(Numbers([9, 3]), model, first_ids)]
+    readings = [EvalJob(joined, model, first_ids), EvalJob(Numbers([9, 3]), model, first_ids)]
     for budget, size in ((1, 100), (20, 8), (1000, 30)):
         chunks = list(Loop(Engine(), Compute(torch.device("cpu")), budget).chunks(readings, size))
         found = [[n for chunk in chunks for n in chunk[which].each()] for which in (0, 1)]

@@ -11,6 +11,7 @@ from tests.support import (
     largest_difference,
     launch,
     logged,
+    long,
     read_json,
     read_lines,
     write_json,
@@ -18,6 +19,8 @@ from tests.support import (
 from tests.training.processes import last_step, log_without_timing, running, wait_until
 from uniter.checkpoints.folder import checkpoints_of
 from uniter.checkpoints.locate import read_checkpoint
+
+pytestmark = pytest.mark.slow
 
 FINETUNE = ROOT / "scripts/finetune.py"
 HEAD, LAYER = "task_heads.classify.3.weight", "uniter.encoder.layer.1.output.dense.weight"
@@ -102,7 +105,7 @@ def test_several_labels_and_numbers(cli, questions, trained, tmp_path, flag, lab
     assert metrics["conditions"]["shuffled"]["gain"]["interval"][0] > 0
 
 
-@pytest.mark.parametrize("optim", ["adamw", "muon"])
+@pytest.mark.parametrize("optim", [long("adamw"), "muon"])
 def test_ranks_static_shapes_and_mixed_precision(horovod, cli, questions, tmp_path, optim):
     keys = {"dropout": 0, "batches_per_update": 2, "lr_mul": 3, "freeze": "embeddings"}
     keys["optim"] = optim
@@ -116,6 +119,7 @@ def test_ranks_static_shapes_and_mixed_precision(horovod, cli, questions, tmp_pa
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
+@pytest.mark.long
 def test_a_killed_run_stops_early_where_an_unbroken_one_does(cli, questions, trained, tmp_path):
     keys = {"checkpoint": str(trained), "num_train_steps": 900, "warmup_steps": 5}
     keys |= {"valid_steps": 10, "save_steps": 7, "early_stopping": 12, "log_steps": 1}

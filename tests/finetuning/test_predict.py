@@ -9,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import uniter
-from tests.evaluation.test_reports import HOSTILE, browser, opened  # noqa: F401
-from tests.support import ROOT, launch, read_json, read_lines
+from tests.evaluation.test_reports import HOSTILE
+from tests.support import ROOT, launch, opened, read_json, read_lines
 from uniter.checkpoints.locate import read_checkpoint
 from uniter.evaluation import prediction
 from uniter.tasks.downstream.label_kinds import OneLabel
 from uniter_data import TxtTokLmdb
+
+pytestmark = pytest.mark.slow
 
 PREDICT = ROOT / "scripts/predict.py"
 EXAMPLE = ROOT / "examples/word_order_task.py"
@@ -54,7 +56,7 @@ def test_81_rows_on_any_ranks_at_any_batch_size_from_anywhere(
     assert model.predict(rows[0][2], rows[0][1]).label == lines[0]["label"]
 
 
-def test_metrics_the_report_and_csv(cli, questions, finetuned, browser, tmp_path):  # noqa: F811
+def test_metrics_the_report_and_csv(cli, questions, finetuned, browser, tmp_path):
     rows = questions.rows("val")
     rows[0][0], rows[0][2], rows[0][3] = "=1+1", HOSTILE, "<b>new</b>"
     rows[1][3], rows[2][3] = "", next(row[3] for row in rows[3:] if row[3] != rows[2][3])

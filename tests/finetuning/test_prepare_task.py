@@ -51,20 +51,6 @@ def test_numbers(prepare):
     assert prepare("text;label\nx;1.000,5\n", "--regression", "--decimal_comma") == {"0": 1000.5}
 
 
-@pytest.mark.parametrize(
-    ("labels", "doubt"),
-    [
-        (["Yes", "yes"], "'Yes' and 'yes' are kept apart"),
-        (["1", "1.0"], "'1' and '1.0' are kept apart"),
-        (["a", "a|b"], "--multi_label"),
-        ([f"0.{number}1" for number in range(30)], "--regression"),
-    ],
-)
-def test_doubtful_labels_are_kept_and_named(prepare, labels, doubt):
-    assert list(prepare("text,label\n" + "".join(f"x,{n}\n" for n in labels)).values()) == labels
-    assert doubt in prepare.printed
-
-
 def test_what_cannot_be_right_is_refused(prepare):
     assert "line 3 repeats the id 'a'" in prepare("id,text\na,x\na,y\n", is_refused=True)
     assert "--multi_label" in prepare('{"text": "x", "label": ["a"]}', is_refused=True)

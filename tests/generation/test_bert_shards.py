@@ -8,8 +8,9 @@ from transformers import BertConfig, BertForPreTraining
 from tests.support import read_json
 from uniter.checkpoints.locate import read_checkpoint
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
-from uniter.tasks.base import Sums
+from uniter.distributed.base import Engine
+from uniter.tasks.base import trained_parameters
+from uniter.tasks.totals import MetricTotals
 from uniter.training.pretrain import build_trainer
 from uniter_data import BertShardDataset, FixedBatches, InputError, pack_rows
 
@@ -48,11 +49,13 @@ def test_the_loss_is_that_of_bert_for_pretraining(make_config, corpus, tmp_path)
     )
     labels = padded.pop("masked_lm_labels")
     expected = bert(**padded, labels=labels.masked_fill(labels == -1, -100)).loss
-    found = Sums(pair.task.loss(trainer.model.eval(), batch), pair.task.counts(batch)).means()[
-        "loss"
-    ]
+    found = MetricTotals(
+        pair.task.loss(trainer.model.eval(), batch), pair.task.counts(batch)
+    ).means()["loss"]
     assert found.item() == pytest.approx(expected.item(), abs=1e-4)
-    assert not set(trainer.model.itm_output.parameters()) & set(pair.task.parameters(trainer.model))
+    assert not set(trainer.model.itm_output.parameters()) & set(
+        trained_parameters(pair.task, trainer.model)
+    )
 
 
 def test_shards_are_ordered_by_number_and_rows_fitted(tmp_path):

@@ -50,15 +50,20 @@ def test_tokens_are_drawn_by_their_probability(top_k, top_p, shares):
     assert (drawn.bincount(minlength=4) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
 
 
-def test_a_sample_depends_on_its_seed_and_place_but_not_on_its_batch(cli, trained):
+def test_a_sample_depends_on_its_seed_and_place_but_not_on_its_batch(cli, versatile, corpus):
+    images = corpus / "img_db"
+
     def sample(batch_size, seed):
-        model = uniter.load(trained, batch_size=batch_size)
-        return model.generate(["a red"] * 6, max_new_tokens=6, temperature=2, seed=seed)
+        model = uniter.load(versatile, img_db=images, batch_size=batch_size)
+        return model.generate(images=["val_0000"] * 6, max_new_tokens=6, temperature=2, seed=seed)
 
     assert sample(1000, 1) == sample(1, 1) != sample(1000, 2)
     assert len(set(sample(1000, 1))) == 6
-    flags = ["--text", "a red", "--max_new_tokens=6", "--temperature=2", "--seed=1"]
-    assert cli("generate", "--checkpoint", trained, *flags).strip() == sample(1, 1)[0]
+    flags = ["--image=val_0000", "--max_new_tokens=6", "--temperature=2", "--seed=1"]
+    assert (
+        cli("generate", "--checkpoint", versatile, "--img_db", images, *flags).strip()
+        == sample(1, 1)[0]
+    )
 
 
 @pytest.mark.parametrize(

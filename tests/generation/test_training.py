@@ -8,7 +8,9 @@ from examples.finetune_gpt2 import finetune
 from tests.generation.test_bert_shards import write_shards
 from tests.support import PRETRAIN, final_weights, largest_difference, launch, logged, read_lines
 from uniter.demo.scenes import COLOURS
-from uniter.inference.generate_file import nli_metrics, text_metrics
+from uniter.inference.text_metrics import nli_metrics, text_metrics
+
+pytestmark = pytest.mark.slow
 
 
 def write_reversals(path, sequences):
@@ -67,6 +69,7 @@ def share_exact(path):
     return sum(line["generated"] in line["references"] for line in lines) / len(lines)
 
 
+@pytest.mark.long
 def test_seq2seq_reverses_unseen_sequences(cli, make_config, corpus, reversals, tmp_path):
     train(cli, make_config, corpus, *({"db": path, "tasks": "seq2seq"} for path in reversals), 700)
     flags = ["--checkpoint", tmp_path / "run"]
@@ -152,6 +155,7 @@ def test_metrics():
     assert nli_metrics(results) == {"accuracy": 0.5, "valid_labels": 0.75, "majority_class": 0.75}
 
 
+@pytest.mark.long
 def test_all_sources_mix_and_resume_on_both_engines(
     horovod, cli, make_config, corpus, reversals, tmp_path
 ):
@@ -181,6 +185,7 @@ def test_all_sources_mix_and_resume_on_both_engines(
         assert largest_difference(final_weights(run), final_weights(tmp_path / "whole")) < 1e-5
 
 
+@pytest.mark.long
 def test_the_batches_fine_tune_distilgpt2(tmp_path):
     pairs = write_reversals(tmp_path / "pairs.csv", [("red", "blue"), ("pink", "green", "red")])
     for losses in finetune(pairs, write_nli(tmp_path / "nli.tsv"), steps=4).values():

@@ -1,20 +1,38 @@
+"""These tests run on a GPU, or with UNITER_SIMULATED_GPU=1 on a simulated one."""
+
+from itertools import islice
+
 import numpy as np
 import pytest
+import torch
 
 from tests.conftest import scenes_config
 from tests.generation.test_bert_shards import write_shards
 from tests.generation.test_training import write_nli, write_reversals
-from tests.gpu.tape import stand_in
+from tests.gpu import simulated
 from tests.support import image_arrays, write_captions, write_images, write_json
+from uniter.config.files import load_config
+from uniter.distributed.base import Engine
+from uniter.training.pretrain import build_trainer
 from uniter_data import TxtTokLmdb
 
 OBJECTIVES = ["itm", "mlm", "mrfr", "mrckl"]
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """CUDA graphs on a GPU, and otherwise their stand-in."""
-    stand_in(monkeypatch)
+@pytest.fixture(scope="session", autouse=True)
+def gpu():
+    if not torch.cuda.is_available():
+        reason = simulated.unsupported_reason() or f"{simulated.VARIABLE}=1 simulates one"
+        pytest.skip(f"there is no GPU; {reason}")
+
+
+def train_for(config, updates, before=lambda: None):
+    """Returns the trainer, which has written nothing."""
+    trainer = build_trainer(load_config(config), Engine(), None)
+    before()
+    for update, batches, _ in islice(trainer.updates(), updates):
+        trainer.train_step(update, batches, stop=False)
+    return trainer
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,14 @@
-"""Runs `uniter` as one rank: with the graphs' stand-in on a CPU, or sharing a node's only GPU."""
+"""Runs `uniter pretrain` as one rank, on the simulated device or sharing a node's only GPU."""
 
 import os
 import sys
 
-import pytest
+from tests.gpu import simulated  # isort: skip (the package installs it, which torch must follow)
+
 import torch
 
-from tests.gpu.tape import stand_in
 from uniter.cli.main import main
-from uniter.engines import exchange, launch
+from uniter.distributed import exchange, launch
 
 
 def on_the_first_gpu(connect=launch.connect):
@@ -22,7 +22,10 @@ def on_the_first_gpu(connect=launch.connect):
 
 if __name__ == "__main__":
     exchange.BUCKET_BYTES = 8192  # so that a small model has several
-    stand_in(pytest.MonkeyPatch())
+    if simulated.is_wanted():
+        from tests.gpu.simulated import collectives
+
+        collectives.install()
     if torch.cuda.device_count() == 1:
         launch.connect = on_the_first_gpu
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(["pretrain", *sys.argv[1:]]))

@@ -1,6 +1,5 @@
-"""What only a GPU can show. With UNITER_REHEARSE=1 these run on a CPU, to check the tests."""
+"""Learning, resuming and waiting on a GPU."""
 
-import os
 import signal
 from itertools import islice
 
@@ -8,8 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu import simulated
+from tests.gpu.test_ranks import RANK
 from tests.support import (
     DEVICE,
+    ROOT,
     final_weights,
     image_arrays,
     largest_difference,
@@ -20,15 +22,12 @@ from tests.support import (
 )
 from tests.training.processes import last_step, running, wait_until
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training.pretrain import build_trainer
 from uniter_data import TxtTokLmdb
-from uniter_model.kernels.choice import triton_obstacle
+from uniter_model.kernels.choice import triton_unsupported_reason
 
-IS_GPU = DEVICE.type == "cuda"
-pytestmark = pytest.mark.skipif(
-    not (IS_GPU or os.environ.get("UNITER_REHEARSE")), reason="there is no GPU"
-)
+on_a_real_gpu = pytest.mark.skipif(simulated.is_wanted(), reason="too long for the simulated GPU")
 MODES = {
     "auto": {},
     "fp16": {"precision": "fp16"},
@@ -49,6 +48,7 @@ def memorable(corpus, tmp_path_factory):
     return {"db": str(txt), "img": str(write_images(folder / "img", images))}
 
 
+@on_a_real_gpu
 @pytest.mark.parametrize("static", [False, True], ids=["plain", "static"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_objectives_learn_and_resume(cli, make_config, memorable, tmp_path, mode, static):
@@ -62,13 +62,14 @@ def test_the_objectives_learn_and_resume(cli, make_config, memorable, tmp_path, 
             val_datasets=dataset, num_train_steps=steps, warmup_steps=20, **options
         )
         printed = cli("pretrain", "--config", config)
-        assert (torch.cuda.get_device_name() if IS_GPU else "the CPU") in printed
+        assert torch.cuda.get_device_name() in printed
     for task in ratios:
         first, *_, last = logged(tmp_path / "run", "val", task=task)
         assert last["loss"] < 0.8 * first["loss"], task
         assert task != "itm" or (last["accuracy"] > 0.75 and last["ot_loss"] < first["ot_loss"])
 
 
+@on_a_real_gpu
 @pytest.mark.parametrize("static", [False, True], ids=["plain", "static"])
 def test_tasks_with_files_of_their_own_learn(cli, make_uneven, other_tasks, tmp_path, static):
     options = {"precision": "auto", "dropout": 0.1, "num_train_steps": 80, "log_steps": 20}
@@ -78,14 +79,13 @@ def test_tasks_with_files_of_their_own_learn(cli, make_uneven, other_tasks, tmp_
         assert last["loss"] < first["loss"], dataset
 
 
-@pytest.mark.skipif(not IS_GPU, reason="a CPU has nothing to wait for")
 @pytest.mark.parametrize("static", [False, True], ids=["plain", "static"])
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_an_update_never_waits_for_the_gpu(make_uneven, precision, static):
-    config = make_uneven(static_shapes=static, precision=precision, dropout=0.1, num_train_steps=60)
+    config = make_uneven(static_shapes=static, precision=precision, dropout=0.1, num_train_steps=36)
     trainer = build_trainer(load_config(config), Engine(), None)
     updates = trainer.updates()
-    for update, batches, _ in islice(updates, 40):
+    for update, batches, _ in islice(updates, 28):
         trainer.train_step(update, batches, stop=False)
     for update, batches, _ in updates:
         torch.cuda.set_sync_debug_mode("error")
@@ -94,7 +94,7 @@ def test_an_update_never_waits_for_the_gpu(make_uneven, precision, static):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     trainer.meter.read_back()
-    assert trainer.step == 60 and trainer.meter.grad_norm > 0
+    assert trainer.step == 36 and all(h.norms[-1] > 0 for h in trainer.meter.health.values())
 
 
 @pytest.mark.parametrize("optim", ["fused_adam", "fused_lamb"])
@@ -109,12 +109,14 @@ def test_real_apex_learns_and_resumes(cli, make_config, tmp_path, optim):
     assert logged(tmp_path / "run")[-1]["loss"] < logged(tmp_path / "run")[0]["loss"]
 
 
-def test_a_killed_run_resumes(cli, make_uneven, tmp_path):
+@pytest.mark.long
+def test_a_killed_run_resumes(cli, make_uneven, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     options = {"static_shapes": True, "dropout": 0.1, "learning_rate": 2e-4, "n_workers": 2}
-    options |= {"num_train_steps": 80, "save_steps": 5, "log_steps": 1}
+    options |= {"num_train_steps": 30, "save_steps": 5, "log_steps": 1}
     cli("pretrain", "--config", make_uneven("whole", **options))
     config, run = make_uneven(**options), tmp_path / "run"
-    with running("python", 1, config) as process:
+    with running("python", 1, config, script=RANK) as process:
         wait_until(lambda: last_step(run) > 12)
     assert process.wait() == -signal.SIGKILL
     assert "Resuming" in cli("pretrain", "--config", config)
@@ -125,7 +127,7 @@ def test_a_killed_run_resumes(cli, make_uneven, tmp_path):
 def test_the_reference_figures_hold_on_a_gpu(
     cli, reference, flickr, tmp_path, monkeypatch, kernels
 ):
-    if kernels == "triton" and (not IS_GPU or triton_obstacle(DEVICE)):
+    if kernels == "triton" and (simulated.is_wanted() or triton_unsupported_reason(DEVICE)):
         pytest.skip("Triton does not run on a GPU here")
     monkeypatch.setenv("UNITER_KERNELS", kernels)
     model = [

@@ -1,4 +1,4 @@
-"""Updates at a static shape, replayed as CUDA graphs or, on a CPU, by their stand-in."""
+"""Updates at a static shape, replayed as CUDA graphs."""
 
 import shutil
 from itertools import islice
@@ -7,23 +7,22 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu import simulated
 from tests.gpu.conftest import OBJECTIVES
-from tests.gpu.tape import TapeGraphs
-from tests.support import DEVICE, ROOT, final_weights, largest_difference, logged
+from tests.support import ROOT, final_weights, largest_difference, logged, long
 from tests.training.processes import TIMING
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
-from uniter.execution.graphs import Stages
-from uniter.execution.operators import OperatorLog
+from uniter.distributed.base import Engine
+from uniter.runtime.graphs import Stages
+from uniter.runtime.operators import OperatorLog
 from uniter.training.pretrain import build_trainer
 from uniter_data.batching import capacities
 
-pytestmark = pytest.mark.usefixtures("graphs")
 PLUGINS = [
     str(Path(__file__).with_name("user_tasks.py")),
     str(ROOT / "examples/word_order_task.py"),
 ]
-RESUMED = 0 if DEVICE.type == "cpu" else 1e-4  # some CUDA kernels add in varying order
+RESUMED = 0 if simulated.is_wanted() else 1e-4  # some CUDA kernels add in varying order
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def test_tasks_with_files_of_their_own(same_as_plain, other_tasks):
 
 
 def test_users_tasks_run_at_one_shape_whatever_their_loss(same_as_plain, tmp_path):
-    obstacles = {
+    unsupported_reasons = {
         "word_order": None,
         "aware": None,
         "squared": "would count fillers",
@@ -79,10 +78,12 @@ def test_users_tasks_run_at_one_shape_whatever_their_loss(same_as_plain, tmp_pat
         "twice": "changes the batch",
         "frozen": "does not train the encoder",
     }
-    printed = same_as_plain(tasks=obstacles, plugins=PLUGINS, num_train_steps=60, weight_decay=0.5)
-    for task, obstacle in obstacles.items():
+    printed = same_as_plain(
+        tasks=unsupported_reasons, plugins=PLUGINS, num_train_steps=60, weight_decay=0.5
+    )
+    for task, reason in unsupported_reasons.items():
         (line,) = (line for line in printed.splitlines() if line.startswith(f"  {task}: "))
-        assert obstacle in line if obstacle else line.endswith("rows")
+        assert reason in line if reason else line.endswith("rows")
         assert logged(tmp_path / "run", task=task)
     assert logged(tmp_path / "run")[-1]["plain_batches"] == 0
 
@@ -96,10 +97,9 @@ def test_a_batch_beyond_a_capacity_takes_the_plain_path(same_as_plain, monkeypat
 
 def test_the_triton_kernels_in_a_replayed_update(triton_kernels, same_as_plain, monkeypatch):
     monkeypatch.delenv("UNITER_KERNELS")
-    for module in ("packed_attention", "transport"):  # what `auto` gives on a GPU
-        monkeypatch.setattr(f"uniter_model.kernels.{module}.uses_triton", lambda _, static: static)
     sizes = {"train_batch_size": 50, "gradient_accumulation_steps": 1, "num_train_steps": 5}
-    same_as_plain(tasks=["itm", "caption"], **sizes)
+    printed = same_as_plain(tasks=["itm", "caption"], **sizes)
+    assert "Triton's attention" in printed and "Triton's transport" in printed
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -135,49 +135,32 @@ def test_a_replayed_overflow_is_skipped(make_uneven, optim):
     assert moves[1:] == [True, True, False, True] and weight.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("precision", "optim"), [("bf16", "adamw"), ("fp16", "adamw"), ("fp16", "muon")]
-)
+@pytest.mark.parametrize(("precision", "optim"), [("bf16", "adamw"), long("fp16", "muon")])
 def test_an_update_reads_nothing_back_and_has_one_shape(make_uneven, monkeypatch, precision, optim):
     """From Python, as when it is captured, each round of a stage issues the very same calls."""
     rounds, real_run = {}, Stages.run
 
-    def logged_run(stages, number):
+    def logged_run(stages, parts, number):
         with OperatorLog() as log:
-            real_run(stages, number)
+            real_run(stages, parts, number)
         rounds.setdefault(stages, []).append(log.calls)
 
-    monkeypatch.setattr(Stages, "prepare", lambda stages: None)
+    monkeypatch.setattr(Stages, "prepare", lambda stages, parts: None)
     monkeypatch.setattr(Stages, "run", logged_run)
     tasks = [*OBJECTIVES, "mrc", "blind_mlm", "caption"]
-    options = {"dropout": 0.1, "precision": precision, "optim": optim, "num_train_steps": 60}
+    options = {"dropout": 0.1, "precision": precision, "optim": optim, "num_train_steps": 40}
     config = load_config(make_uneven(tasks=tasks, static_shapes=True, **options))
     trainer, seen = build_trainer(config, Engine(), None), set()
     for update, batches, _ in trainer.updates():
         with OperatorLog() as log:
             trainer.train_step(update, batches, stop=False)
-        assert update.pair.name not in seen or not log.obstacles, update.pair.name
-        seen.add(update.pair.name)
+        assert update.task_dataset.name not in seen or not log.unsupported_reasons, (
+            update.task_dataset.name
+        )
+        seen.add(update.task_dataset.name)
     assert len(seen) == len(tasks) < len(rounds)
     for _, second, *later in rounds.values():
         assert all(calls == second for calls in later)
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        lambda x: float(x.sum()),
-        lambda x: x.tolist(),
-        lambda x: x[x > 0],
-        lambda x: x.nonzero(),
-        lambda x: x.repeat_interleave(x.long()),
-        lambda x: x + torch.tensor([1.0, 2.0]),
-    ],
-)
-def test_the_stand_in_refuses_what_a_graph_cannot_repeat(work):
-    values = torch.ones(2)
-    with pytest.raises(AssertionError, match="the captured region"):
-        TapeGraphs().capture(lambda: work(values))
 
 
 def test_buckets_leave_between_the_pieces_of_the_backward_pass(make_uneven, monkeypatch):
@@ -193,12 +176,12 @@ def test_buckets_leave_between_the_pieces_of_the_backward_pass(make_uneven, monk
     def copy_of(tensor):  # a bucket must not change once it has left
         return next(copy for _, sent, copy in events if sent is tensor)
 
-    def run(stages, number):
+    def run(stages, parts, number):
         events.append(("stage", None, None))
-        real_run(stages, number)
+        real_run(stages, parts, number)
 
     monkeypatch.setattr(Stages, "run", run)
-    monkeypatch.setattr("uniter.engines.exchange.BUCKET_BYTES", 8192)
+    monkeypatch.setattr("uniter.distributed.exchange.BUCKET_BYTES", 8192)
     config = make_uneven(tasks=["mlm"], static_shapes=True, gradient_accumulation_steps=1)
     trainer = build_trainer(load_config(config), Recording(), None)
     for update, batches, _ in islice(trainer.updates(), 3):

@@ -12,12 +12,12 @@ ALL = ["--vectors", "pooled", "mean", "words", "regions"]
 
 
 @pytest.fixture
-def embed(cli, trained, corpus, tmp_path):
+def embed(cli, versatile, corpus, tmp_path):
     def run(*flags):
         said = cli(
             "embed",
             "--checkpoint",
-            trained,
+            versatile,
             "--output_dir",
             tmp_path / "out",
             "--overwrite",
@@ -29,12 +29,10 @@ def embed(cli, trained, corpus, tmp_path):
     return run
 
 
-def test_a_database_gives_the_vectors_of_the_python_call(embed, trained, corpus):
-    lines, arrays, said = embed(
-        "--txt_db", corpus / "train_db", "--img_db", corpus / "img_db", *ALL
-    )
-    db, model = TxtTokLmdb(corpus / "train_db"), uniter.load(trained, img_db=corpus / "img_db")
-    assert [line["id"] for line in lines] == list(db.id2len) and "never trained" in said
+def test_a_database_gives_the_vectors_of_the_python_call(embed, versatile, corpus):
+    lines, arrays, _ = embed("--txt_db", corpus / "train_db", "--img_db", corpus / "img_db", *ALL)
+    db, model = TxtTokLmdb(corpus / "train_db"), uniter.load(versatile, img_db=corpus / "img_db")
+    assert [line["id"] for line in lines] == list(db.id2len)
     expected = model.embed([db[line["id"]]["raw"] for line in lines], [x["image"] for x in lines])
     for row, (line, own) in enumerate(zip(lines, expected)):
         words, regions = (arrays[kind][slice(*line[kind])] for kind in ("words", "regions"))
@@ -56,7 +54,7 @@ def test_a_table_keeps_its_ids(embed, tmp_path, table):
     (tmp_path / "in.csv").write_text(table)
     lines, arrays, _ = embed("--input", tmp_path / "in.csv", "--dtype", "float16")
     assert lines == [{"id": "007", "text": "a red circle"}, {"id": "b", "text": "a square"}]
-    assert (arrays["pooled"].shape, arrays["pooled"].dtype) == ((2, 32), np.float16)
+    assert (arrays["mean"].shape, arrays["mean"].dtype) == ((2, 32), np.float16)
 
 
 def test_images_alone(embed, corpus):
@@ -66,8 +64,8 @@ def test_images_alone(embed, corpus):
     assert len(arrays["regions"]) == sum(map(db.count, db))
 
 
-def test_memory_does_not_grow_with_the_input(trained, tmp_path):
-    runner, peaks = uniter.load(trained).runner, []
+def test_memory_does_not_grow_with_the_input(versatile, tmp_path):
+    runner, peaks = uniter.load(versatile).runner, []
     sentence = runner.sentence("a red circle above a blue square", None)
     for count in (600, 6000):
         tracemalloc.start()
@@ -78,8 +76,8 @@ def test_memory_does_not_grow_with_the_input(trained, tmp_path):
     assert peaks[1] < 2 * peaks[0]
 
 
-def test_refusals_leave_nothing(refused, trained, corpus, tmp_path):
-    flags = ["embed", "--checkpoint", trained, "--output_dir", tmp_path / "out"]
+def test_refusals_leave_nothing(refused, versatile, corpus, tmp_path):
+    flags = ["embed", "--checkpoint", versatile, "--output_dir", tmp_path / "out"]
     assert "one of" in refused(*flags)
     assert "--img_db" in refused(*flags, "--txt_db", corpus / "val_db", *ALL)
     (tmp_path / "in.csv").write_text("text,image\n" + "a circle,\n" * 300 + "a circle,absent.jpg\n")

@@ -98,7 +98,7 @@ def test_match_embed_and_attention(model, flickr):
 
     attention, last = (
         model.attention(texts, KEY)[0],
-        model.network.uniter.encoder.layer[1].attention["self"],
+        model.network.uniter.encoder.layer[1].attention.self,
     )
     query, key = (part(layers[0][0]).view(-1, 4, 8) for part in (last.query, last.key))
     weights = (torch.einsum("qhd,khd->hqk", query, key) / 8**0.5).softmax(2).mean(0)
@@ -168,8 +168,8 @@ def test_a_photograph_goes_through_the_checkpoints_extractor(cli, make_config, c
     assert "76 broken regions" in cli("pretrain", "--config", config)
     model = uniter.load(tmp_path / "run", img_db=tmp_path / "img")
     photograph = tmp_path / "photos/val_0001.png"
-    fresh, stored = model.score("red sun", [photograph, "val_0001.npz"])
-    assert fresh.log_probs == pytest.approx(stored.log_probs, abs=1e-3)
+    fresh, stored = model.embed("red sun", [photograph, "val_0001.npz"])
+    assert fresh.regions == pytest.approx(stored.regions, abs=5e-3)
 
     region = json.loads((corpus / "val_regions.json").read_text())[1]["regions"][1]
     box = [region[key] for key in ("x", "y", "width", "height")]

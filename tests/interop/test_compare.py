@@ -4,8 +4,7 @@ import pytest
 
 import uniter
 from tests.conftest import scenes_config
-from tests.evaluation.test_reports import browser, opened  # noqa: F401
-from tests.support import logged, read_json, write_json
+from tests.support import logged, opened, read_json, write_json
 
 RUNS = {"=1+1": (1, 3e-3), "<b>": (2, 3e-3), "$\\é$": (3, 3e-3), "d": (1, 1e-3), "e": (2, 1e-3)}
 
@@ -23,7 +22,7 @@ def runs(corpus, tmp_path_factory):
     return [folder / name for name in [*RUNS, "f"]]
 
 
-def test_six_runs(cli, runs, browser, tmp_path):  # noqa: F811
+def test_six_runs(cli, runs, browser, tmp_path):
     for _ in range(2):
         cli("compare", *runs, runs[0], "--output_dir", tmp_path)
     with (tmp_path / "runs.csv").open(encoding="utf-8-sig") as file:
@@ -41,13 +40,15 @@ def test_six_runs(cli, runs, browser, tmp_path):  # noqa: F811
     text = page.inner_text("body")
     assert "=1+1, <b>, $\\é$" in text and page.locator("b").count() == 0
     assert f"{sum(finals) / 3:.3f} ({min(finals):.3f} to {max(finals):.3f})" in text
-    assert page.locator("img[alt^='val/scenes/mlm/loss by']").count() == 3
+    charts = page.locator("img[alt^='val/scenes/mlm/loss by']").all()
+    axes = {chart.get_attribute("alt").split(" by ")[1] for chart in charts}
+    assert axes == {"update", "tokens", "seconds of training", "learning_rate"}
 
 
 def test_refusals(refused, runs, tmp_path):
     assert "not a run" in refused("compare", runs[0], tmp_path, "--output_dir", tmp_path / "out")
     assert not (tmp_path / "out").exists()
     (tmp_path / "runs.csv").write_text("mine")
-    assert "--overwrite" in refused("compare", runs[0], "--output_dir", tmp_path)
+    assert "is kept" in refused("compare", runs[0], "--output_dir", tmp_path)
     assert (tmp_path / "runs.csv").read_text() == "mine"
-    assert "training run" in refused("compare", *runs, "--output_dir", runs[0], "--overwrite")
+    assert "training run" in refused("compare", *runs, "--output_dir", runs[0])

@@ -9,10 +9,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import uniter
-from tests.interop.hub import local_hub
+from tests.interop.hub import environment_for, local_hub
 from tests.support import assert_near, launch, logged
 from uniter.cli.main import main
 from uniter_data import DetectFeatLmdb
+
+pytestmark = pytest.mark.slow
 
 TEXTS = ["a red circle", "a blue square above a green circle .", "circle"]
 
@@ -26,7 +28,9 @@ def exported(trained, tmp_path_factory):
 
 
 @torch.no_grad()
-def test_transformers_alone_gives_our_states_and_logits(exported, trained, corpus, tmp_path):
+def test_transformers_alone_gives_our_states_and_logits(cli, versatile, corpus, tmp_path):
+    exported = tmp_path / "scenes"
+    cli("export", "--format=transformers", "--checkpoint", versatile, "--output_dir", exported)
     db = DetectFeatLmdb(corpus / "img_db")
     images = [db.regions(key, count) for key, count in zip(db, (3, 1, 2))]
     columns = {
@@ -40,7 +44,7 @@ def test_transformers_alone_gives_our_states_and_logits(exported, trained, corpu
     command = [python, Path(__file__).with_name("elsewhere.py"), exported, tmp_path / "exchange"]
     env = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     subprocess.run(command, check=True, cwd=exported.parent, env=env, stdin=subprocess.DEVNULL)
-    model = uniter.load(trained, device="cpu")
+    model = uniter.load(versatile, device="cpu")
     for (_, name), (is_word, states, pooled, logits) in torch.load(tmp_path / "exchange").items():
         for row, ours in enumerate(model.embed(TEXTS, images if name == "sighted" else None)):
             words, of_regions = states[row].tensor_split([is_word.size(1)])
@@ -89,9 +93,7 @@ def test_pushing_and_loading_by_name(trained, tmp_path):
         "user/model",
     ]
     with local_hub() as hub:
-        env = {name: None for name in os.environ if name.startswith("HF_")}
-        env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "hf_local"}
-        env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+        env = environment_for(hub, tmp_path)
         done = launch("python", 1, "-c", script, "export", "--format=transformers", *flags, env=env)
     assert hub.files == {file.name: file.read_bytes() for file in (tmp_path / "hf").iterdir()}
     assert hub.created.get("private") or hub.created["visibility"] == "private"

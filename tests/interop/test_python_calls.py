@@ -14,6 +14,8 @@ from uniter.errors import RunStopped
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_path_a_dict_and_a_recipe_train_as_the_command_does(cli, make_config, corpus, tmp_path):
     cli("pretrain", "--config", make_config(n_workers=2))
@@ -64,6 +66,7 @@ def test_an_interrupt_saves_and_raises_and_the_call_continues(make_config, monke
     assert uniter.pretrain(make_config()).step == 30
 
 
+@pytest.mark.long
 def test_a_script_trains_twice_under_a_launcher(make_config, tmp_path):
     (script := tmp_path / "seeds.py").write_text(
         "import sys, uniter\n"
@@ -75,6 +78,7 @@ def test_a_script_trains_twice_under_a_launcher(make_config, tmp_path):
     assert done.stdout.count("2 ranks") == 2
 
 
+@pytest.mark.long
 def test_the_example_notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     notebook = nbformat.read(ROOT / "examples/train_in_a_notebook.ipynb", 4)

@@ -6,13 +6,20 @@ import uniter
 from tests.support import assert_near, write_json
 from uniter_data import DetectFeatLmdb
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["A dog runs through the snow.", "Zwei Kinder spielen, 二人の子供が遊んでいる。"]
 CAPTIONS = ["赤い円が青い四角の上にある。", "緑の三角形が左にあります", "黄色い星と白い丸"]
 XLM_R = "FacebookAI/xlm-roberta-base"
 
 
 @pytest.mark.parametrize(
-    "name", ["FacebookAI/roberta-base", XLM_R, "distilbert/distilbert-base-uncased"]
+    "name",
+    [
+        "FacebookAI/roberta-base",
+        pytest.param(XLM_R, marks=pytest.mark.long),
+        "distilbert/distilbert-base-uncased",
+    ],
 )
 @torch.no_grad()
 def test_on_text_alone_a_start_equals_its_source(name):
@@ -32,14 +39,14 @@ def test_on_text_alone_a_start_equals_its_source(name):
     assert ours.fill_mask("A dog runs through the [MASK].")[0][0].id == best
 
 
-def test_a_small_xlm_r_trains_and_resumes_on_japanese_captions(cli, corpus, tmp_path):
+def test_a_small_xlm_r_trains_and_resumes_on_japanese_captions(cli, refused, corpus, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.from_pretrained(XLM_R, intermediate_size=8, **sizes)
     transformers.XLMRobertaModel(config).save_pretrained(tmp_path / "start")
     rows = (f"{k},{CAPTIONS[n % 3]}\n" for n, k in enumerate(DetectFeatLmdb(corpus / "img_db")))
     (tmp_path / "ja.csv").write_text("image,caption\n" + "".join(rows), encoding="utf-8")
     prepare = ["prepare-text", tmp_path / "ja.csv", "--img_db", corpus / "img_db", "--output_dir"]
-    assert "warning" in cli(*prepare, tmp_path / "english")
+    assert "--tokenizer" in refused(*prepare, tmp_path / "english")
     assert "warning" not in cli(*prepare, tmp_path / "txt", "--tokenizer", XLM_R)
     keys = {
         "checkpoint": tmp_path / "start",

@@ -10,8 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import uniter
 from tests.support import logged
 from tests.training.processes import last_step, running, wait_until
-from uniter.training import tracker_feed
-from uniter.training.trackers import TRACKERS, Tracker
+from uniter.training.logging import tracker_feed
+from uniter.training.logging.trackers import TRACKERS, Tracker
+
+pytestmark = pytest.mark.slow
 
 LOSS = "train/scenes/mlm/loss"
 
@@ -35,6 +37,7 @@ def losses(run):
     return [(line["step"], pytest.approx(line["loss"])) for line in logged(run)]
 
 
+@pytest.mark.long
 def test_mlflow_has_one_run_and_no_step_twice_after_a_kill(make_config, tmp_path):
     from mlflow import MlflowClient
 
@@ -79,6 +82,7 @@ def wandb_records(file):
             pending = b""
 
 
+@pytest.mark.long
 def test_wandb_folders_share_an_id_and_hold_each_step_once(make_config, tmp_path):
     run, config = tmp_path / "run", make_config(num_train_steps=100_000, log_steps=1)
     for _ in range(2):

@@ -10,6 +10,8 @@ from tests.support import DEVICE, assert_near
 from uniter_model.kernels.attention import attend
 from uniter_model.kernels.packed_attention import PackedRows, packed_attention
 
+pytestmark = pytest.mark.slow
+
 LENS = [5, 0, 1, 64, 65, 512, 0]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from tests.support import assert_near
 from uniter.evaluation.token_scores import _top_k
 from uniter_model import UniterConfig
-from uniter_model.attention import SelfAttention, attend, attention_weights
+from uniter_model.attention import SelfAttention
 from uniter_model.heads import WordHead
-from uniter_model.kernels.attention import has_few_queries
+from uniter_model.kernels.attention import attend, attention_weights
 from uniter_model.kernels.dropout import dropout
 from uniter_model.kernels.linear import linear
 from uniter_model.kernels.vocabulary_loss import vocabulary_loss
-from uniter_model.layout import Grid, Layout
+from uniter_model.layout import Layout, RowGrid
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
@@ -67,7 +67,7 @@ def test_grouped_top_k_equals_top_k(width):
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=6).filter(any))
 def test_a_grid_pads_and_unpads(lens):
     flat = torch.arange(sum(lens))
-    grid = Grid.of(torch.tensor(lens), max(lens), sum(lens))
+    grid = RowGrid.of(torch.tensor(lens), max(lens), sum(lens))
     assert grid.is_real.sum(1).tolist() == lens
     assert torch.equal(grid.pad(flat)[grid.is_real], flat)
     assert torch.equal(grid.unpad(grid.pad(flat)), flat)
@@ -86,19 +86,18 @@ def test_pooling_unseen_tokens_is_exact_while_they_are_alike():
     assert_near(*results)
 
 
-@pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize("mkl_is_slow", [False, True])
 @pytest.mark.parametrize("width", [5, 520])
-def test_our_linear_equals_torchs(monkeypatch, gelu, mkl_is_slow, width):
+def test_our_linear_equals_torchs(monkeypatch, mkl_is_slow, width):
     monkeypatch.setattr("uniter_model.kernels.linear._MKL_IS_SLOW", mkl_is_slow)
     torch.manual_seed(0)
     shapes = (9, width + 1), (width, width + 1), (width,)
     inputs = [(torch.randn(shape) / width**0.25).requires_grad_() for shape in shapes]
-    expected = F.gelu(F.linear(*inputs)) if gelu else F.linear(*inputs)
-    gradients = [torch.autograd.grad(y.sum(), inputs) for y in (linear(*inputs, gelu), expected)]
+    expected = F.linear(*inputs)
+    gradients = [torch.autograd.grad(y.sum(), inputs) for y in (linear(*inputs), expected)]
     assert_near(*gradients, 1e-5)
     with torch.no_grad():
-        assert_near(linear(*inputs, gelu), expected, 1e-5)
+        assert_near(linear(*inputs), expected, 1e-5)
 
 
 @given(st.lists(st.integers(12, 20), min_size=1, max_size=4), st.booleans(), st.integers(0, 99))
@@ -107,10 +106,9 @@ def test_a_few_queries_get_what_all_queries_get(lens, ordered, seed):
     attention, total = SelfAttention(UniterConfig(9, 32, 1, 2, 8)).eval(), sum(lens)
     hidden = torch.randn(total, 32, requires_grad=True)
     order, chosen = torch.randint(4, (total,)) if ordered else None, torch.randperm(total)[:2]
-    whole = Layout.of(Grid.of(torch.tensor(lens), max(lens), total), order)
+    whole = Layout.of(RowGrid.of(torch.tensor(lens), max(lens), total), order)
     few = whole.select(chosen := chosen.sort().values, 2, order)
-    assert has_few_queries(few, 32, 2)
-    results = attention(hidden, hidden[chosen], few), attention(hidden, hidden, whole)[chosen]
+    results = attention(hidden, few), attention(hidden, whole)[chosen]
     inputs = [hidden, *attention.parameters()]
     assert_near(*results, 1e-5)
     assert_near(*(torch.autograd.grad(y.square().sum(), inputs) for y in results), 1e-5)
@@ -121,6 +119,6 @@ def test_a_few_queries_drop_the_bias_of_a_value_with_its_weight():
     attention = SelfAttention(UniterConfig(9, 32, 1, 2, 8, attention_probs_dropout_prob=0.5))
     torch.nn.init.ones_(attention.value.bias)
     hidden, chosen = torch.zeros(200 * 16, 32), torch.arange(200) * 16
-    layout = Layout.of(Grid.of(torch.full((200,), 16), 16, len(hidden))).select(chosen, 1)
-    kept = attention(hidden, hidden[chosen], layout).detach()  # 2/16 for each of 16 coin flips
+    layout = Layout.of(RowGrid.of(torch.full((200,), 16), 16, len(hidden))).select(chosen, 1)
+    kept = attention(hidden, layout).detach()  # 2/16 for each of 16 coin flips
     assert [float(kept.mean()), float(kept.std())] == pytest.approx([1, 0.25], abs=0.04)

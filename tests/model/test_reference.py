@@ -8,11 +8,12 @@ from safetensors.torch import load_file
 
 from tests.support import assert_near
 from uniter.config.files import load_config
-from uniter.tasks.base import Sums
+from uniter.tasks.base import trained_parameters
 from uniter.tasks.registry import make_task
+from uniter.tasks.totals import MetricTotals
 from uniter_model import ModelError, UniterConfig, UniterForPretraining
+from uniter_model.kernels.transport import transport_plan
 from uniter_model.padded import pack_batch
-from uniter_model.transport import transport_plan
 
 
 @pytest.fixture
@@ -120,9 +121,11 @@ def test_the_trainers_objective_is_uniters(reference, state, name):
     model = UniterForPretraining.from_pretrained(config, state).train()
     task = make_task(name, load_config("pretrain-base"))
     batch, _ = pack_batch(padded | {"ot_inputs": {}})
-    total = Sums(task.loss(model, batch), task.counts(batch)).means()["loss"]
+    total = MetricTotals(task.loss(model, batch), task.counts(batch)).means()["loss"]
     assert_total_and_gradients(model, total, case)
-    assert {p for p in model.parameters() if p.grad is not None} == set(task.parameters(model))
+    assert {p for p in model.parameters() if p.grad is not None} == set(
+        trained_parameters(task, model)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

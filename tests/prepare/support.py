@@ -9,6 +9,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tests.support import PLAIN_VOCABULARY
+from uniter_data import TxtTokLmdb
+from uniter_data.prepare.captions import CaptionFiles
+from uniter_data.prepare.entries import InputFiles
+from uniter_data.readers.options import ReadOptions
+
 CASES = Path(__file__).parent / "cases"
 SMALL = ["--grid", 2, "--image_size", 56]
 KITE, GOATS, TRAM, APPLES = CAPTIONS = [
@@ -61,6 +67,21 @@ def jpeg(seed):
     buffer = io.BytesIO()
     Image.fromarray(pixels).resize((96, 64)).save(buffer, "JPEG")
     return buffer.getvalue()
+
+
+def read_captions(path, columns=None, **options):
+    """What `prepare-text` reads: entries, and all that is none."""
+    files = InputFiles([path], ReadOptions(columns=columns or {}, **options))
+    return CaptionFiles(files).open(PLAIN_VOCABULARY).events()
+
+
+def captions_table(path, pairs):
+    return write(path, "image,caption\n" + "".join(f"{image},{text}\n" for image, text in pairs))
+
+
+def records_of(folder):
+    db = TxtTokLmdb(folder, -1)
+    return {id_: db[id_] for id_ in db.caption_ids}
 
 
 def write_tar(path, members):

@@ -12,12 +12,10 @@ import pyarrow.parquet as pq
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from tests.prepare.support import paired, write
+from tests.prepare.support import paired, read_captions, write
 from uniter_data import InputError
-from uniter_data.files.caption_tables import CaptionOptions
-from uniter_data.files.captions import Caption
-from uniter_data.prepare.caption_formats import open_caption_inputs
-from uniter_data.prepare.skipping import Skipper
+from uniter_data.prepare.entries import Entry
+from uniter_data.readers.skipping import Skipper
 
 WORDS = ["a", "dog", "NA", "007", "café", "犬", '"big"', "it's", "red,", "x;", "[sic]", "caption"]
 TITLES = ["Captions of the set", "Exported on 3 May, 2024", "# made by a script", "Flickr"]
@@ -78,6 +76,8 @@ def test_the_right_pairs_and_counts_or_a_refusal(
         header = ["url", header[1]]
     if form not in LINE_FORMS:
         texts, titles = [text for text in texts if text != ""], []
+    if form == "jsonl":  # where it would be a comment
+        titles = [title.strip("# ") for title in titles]
     order = -1 if is_flipped else 1
     rows = [[name.format(n + 5), t][::order] if t != "" else [] for n, t in enumerate(texts)]
     path = tmp_path / "in"
@@ -87,15 +87,15 @@ def test_the_right_pairs_and_counts_or_a_refusal(
 
     skipper, found = Skipper(lambda text: None), []
     try:
-        for read in open_caption_inputs([path], CaptionOptions()).events():
-            found.append(read) if isinstance(read, Caption) else skipper.take(read)
+        for read in read_captions(path):
+            found.append(read) if isinstance(read, Entry) else skipper.take(read)
     except InputError as error:
         event("refused")
         assert "--" in str(error)
         assert by_number or not header, "nothing is in doubt where a header names the images"
         return
     filled = [(n, text) for n, text in enumerate(texts) if text != ""]
-    assert [(caption.image, caption.text) for caption in found] == [
+    assert [(caption.images[0].name, caption.text) for caption in found] == [
         (str(row) if by_number else name.format(n + 5), text)
         for row, (n, text) in enumerate(filled)
         if text

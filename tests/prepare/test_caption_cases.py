@@ -17,6 +17,8 @@ from tests.prepare.support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 TABLES = CASES / "tables"
 PETS = ["a dog", "a cat"]
 NINE_DIGITS = [f"{number:09}" for number in range(4)]
@@ -57,8 +59,8 @@ ANIMALS = ["a dog runs", "a cat sits", "a bird flies", "a fish swims"]
         (
             "tables/q2.csv",
             "",
-            paired("14", ["a dog runs\n2,a cat sits\n3,a screen of 15", "a bird"]),
-            "line 2: a quoted cell spans 3 rows that look like records",
+            paired("234", ["a cat sits", 'a screen of 15"', "a bird"]),
+            "line 2: it opens a quotation mark that it does not close",
         ),
     ],
 )
@@ -71,7 +73,7 @@ def test_the_right_pairs(preparing, name, flags, expected, said):
 
 def test_a_language_tag_is_no_part_of_a_key(preparing):
     preparing.images(CASES / "token_tag_a/feats")
-    found = preparing.text(CASES / "token_tag_a/captions.txt")
+    found = preparing.text(CASES / "token_tag_a/captions.txt", "--allow_unknown_tokens")
     assert [key for key, _ in found] == ["101_ab.npz", "101_ab.npz", "202_cd.npz"]
 
 
@@ -123,7 +125,10 @@ def test_what_a_cell_spells(preparing, tmp_path, cell, expected):
         ({"a.jpg": [{"caption": KITE}], "b.jpg": [{"caption": GOATS}]}, ""),
         ({"columns": ["image", "text"], "data": [["a", KITE], ["b", GOATS]]}, ""),
         ({"images": [{"file": "a", "text": KITE}, {"file": "b", "text": GOATS}]}, ""),
-        ({"train": [{"img": "a", "text": KITE}], "val": [{"img": "b", "text": GOATS}]}, ""),
+        (
+            {"train": [{"img": "a", "text": KITE}], "val": [{"img": "b", "text": GOATS}]},
+            "--split all",
+        ),
         ({"v": 1, "rows": {"x": {"img": "a", "text": KITE}, "y": {"img": "b", "text": GOATS}}}, ""),
         ({"image": {"1": "b", "0": "a"}, "text": {"0": KITE, "1": GOATS}}, ""),
         ([["a.jpg", KITE], ["b.jpg", GOATS]], "--image_column 1 --caption_column 2"),
@@ -171,8 +176,8 @@ def test_a_title_that_could_be_a_record_is_skipped_as_advised(preparing, tmp_pat
     assert "Read 4: 1 used + 3 left out (--skip_lines: 2, headers: 1)" in preparing.printed
 
 
-def test_joined_files_may_spell_and_order_their_headers_otherwise(preparing, tmp_path):
-    text = f"My photos\nimage,caption\na,{KITE}\nCaption,IMAGE\n{GOATS},b\nfile_name,text\nc,{TRAM}"
+def test_joined_files_may_spell_their_headers_otherwise(preparing, tmp_path):
+    text = f"My photos\nimage,caption\na,{KITE}\nIMAGE,Caption\nb,{GOATS}\nfile_name,text\nc,{TRAM}"
     second = write(tmp_path / "more.jsonl", json.dumps({"image": "d", "caption": APPLES}))
     assert preparing.text(write(tmp_path / "in.csv", text), second) == paired("abcd")
     assert "line 1 is no record, and is passed over: 'My photos'" in preparing.printed

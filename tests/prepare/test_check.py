@@ -1,9 +1,8 @@
 import lmdb
 import numpy as np
 
-from tests.prepare.support import CASES, write_features
+from tests.prepare.support import CASES, write, write_features
 from tests.support import image_arrays, read_json, write_captions, write_images, write_json
-from uniter_data import DetectFeatLmdb
 from uniter_data.storage.array_records import encode_msgpack
 
 
@@ -22,7 +21,7 @@ def test_sound_data_is_summarised(cli, flickr):
 
 def test_harmless_faults_are_warnings(cli, tmp_path):
     img = write_images(tmp_path / "img", {key: image_arrays(3) for key in "abc"})
-    spoil(img, "b", norm_bb=np.full((3, 6), 250, "f2"))
+    spoil(img, "b", norm_bb=np.full((3, 6), 1.05, "f2"))
     spoil(img, "c", features=np.full((3, 8), np.nan, "f2"))
     train = write_captions(tmp_path / "train", [([1, 7, 7, 7], "a"), ([7], "b")])
     write_json(train / "img2txts.json", {"a": ["0"]})
@@ -30,7 +29,7 @@ def test_harmless_faults_are_warnings(cli, tmp_path):
     printed = cli("check", "--txt_db", train, "--val_txt_db", val, "--img_db", img)
     for expected in (
         "unknown tokens: 20.00%",
-        "boxes outside 0..1: 1 ('b')",
+        "boxes a little outside 0..1: 1 ('b')",
         "unused images with non-finite",
         "stale entries in img2txts.json: 1 ('b')",
         "shared by training and validation: 1 ('a')",
@@ -62,7 +61,7 @@ def test_a_config_is_checked_as_pretrain_would(cli, refused, make_config, tmp_pa
 
 def test_each_command_warns_of_unknown_tokens(cli, preparing, make_config, tmp_path):
     preparing.images(write_features(tmp_path / "f", "12"))
-    preparing.text(CASES / "unknown_a/captions.csv")
+    preparing.text(CASES / "unknown_a/captions.csv", "--allow_unknown_tokens")
     data = [{"db": str(preparing.txt_db), "img": str(preparing.img_db), "tasks": "mlm"}]
     config = make_config(
         model_config="tiny", train_datasets=data, val_datasets=[], num_train_steps=1
@@ -75,20 +74,14 @@ def test_each_command_warns_of_unknown_tokens(cli, preparing, make_config, tmp_p
         assert "14 of 16 tokens are unknown" in printed and "--tokenizer" in printed
 
 
-def test_training_warns_of_pixel_boxes_and_of_another_extractor(
-    cli, make_config, trained, corpus, tmp_path
-):
-    keys = list(DetectFeatLmdb(corpus / "img_db"))
-    arrays = DetectFeatLmdb(corpus / "img_db").get_dump(keys[0])
-    images = dict.fromkeys(keys, arrays | {"norm_bb": arrays["norm_bb"] * 200})
-    other = write_images(tmp_path / "img", images, meta={"extractor": {"name": "some/other"}})
-    options = {"checkpoint": str(trained), "num_train_steps": 1}
-    assert "warning" not in cli("pretrain", "--config", make_config("same", **options))
-    data = [{"db": str(corpus / "train_db"), "img": str(other), "tasks": "mlm"}]
-    config = make_config(train_datasets=data, val_datasets=[], **options)
-    for command in ("check", "pretrain"):
-        printed = cli(command, "--config", config)
-        assert "fractions of the image" in printed and "(name some/other)" in printed
+def test_another_programs_boxes_in_pixels_are_refused(refused, make_config, tmp_path):
+    img = write_images(tmp_path / "img", {"a": image_arrays(3)})
+    spoil(img, "a", norm_bb=np.full((3, 6), 250, "f2"))
+    txt = write_captions(tmp_path / "txt", [([7], "a")])
+    data = [{"db": str(txt), "img": str(img), "tasks": "mlm"}]
+    config = make_config(train_datasets=data, val_datasets=[])
+    for command in (["pretrain", "--config", config], ["check", "--img_db", img]):
+        assert "Divide pixels" in refused(*command)
 
 
 def test_a_feature_file_is_as_good_as_its_key(cli, refused, preparing, make_config, tmp_path):
@@ -107,5 +100,10 @@ def test_a_feature_file_is_as_good_as_its_key(cli, refused, preparing, make_conf
     assert cli(*ask, folder / "feats/1.npz") == by_key != cli(*ask, folder / "feats/4.npz")
     assert cli(*ask, CASES / "features_bua_npz/feats/1.npz") == cli(*ask, "2.npz", *stored)
     assert "fractions" in refused(*ask, CASES / "bad_boxes_b/feats/1.npz")
-    table = ["--input", CASES / "tables/sc_url.csv", "--output", tmp_path / "out.jsonl"]
-    assert "--img_db would be unused" in refused("score", *model, *stored, *table)
+    table = [
+        "--input",
+        write(tmp_path / "t.csv", "text,pic\na kite,x\n"),
+        "--output",
+        tmp_path / "out.jsonl",
+    ]
+    assert "no image column" in refused("score", *model, *stored, *table)

@@ -8,8 +8,13 @@ import sys
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.prepare.support import BOXES, CASES, PIXEL_BOXES, assert_images, features_of, write
+from uniter_data import InputError
+from uniter_data.prepare.feature_tsv import tsv_source
+from uniter_data.readers.lines import TextFile
 
 
 @pytest.mark.parametrize(
@@ -59,13 +64,30 @@ def test_the_most_confident_regions_are_kept_wherever_they_stand(preparing):
 
 
 def test_float16_payloads_are_read_by_a_flag_that_is_named(preparing, tmp_path):
-    preparing.images(CASES / "float_type_a/f.tsv")
-    assert "float32, 4 wide; --feature_dtype" in preparing.printed
+    assert "--feature_dtype float16" in preparing.images_refused(CASES / "float_type_a/f.tsv")
     (image,) = preparing.images(CASES / "float_type_a/f.tsv", "--feature_dtype", "float16").values()
     np.testing.assert_array_equal(image["features"], features_of(0))
     large = write(tmp_path / "f.tsv", tsv_row(1, features_of(100).astype("<f2")))
     message = preparing.images_refused(large)
-    assert "65504" in message and "--feature_dtype" in message
+    assert "--feature_dtype" in message
+
+
+@given(
+    st.sampled_from(["float16", "float32", "float64"]),
+    st.sampled_from(["normal", "relu", "uniform", "from float16"]),
+    st.floats(0.05, 30),
+    st.integers(0, 1000),
+)
+def test_the_type_of_a_tsvs_features_is_told_by_their_bits(tmp_path, dtype, kind, scale, seed):
+    generator = np.random.default_rng(seed)
+    values = scale * (generator.random if kind == "uniform" else generator.standard_normal)((3, 64))
+    values = {"relu": values.clip(0), "from float16": values.astype("f2")}.get(kind, values)
+    file = TextFile(write(tmp_path / "f.tsv", tsv_row(1, values.astype(dtype))))
+    if dtype == "float32":
+        assert "float32, 64 wide" in tsv_source(file).description
+    else:
+        with pytest.raises(InputError, match=f"Pass --feature_dtype {dtype}"):
+            tsv_source(file)
 
 
 def test_pickled_boxes_are_refused_by_the_layouts_name(preparing, tmp_path):

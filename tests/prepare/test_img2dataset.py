@@ -13,6 +13,8 @@ from tests.conftest import scenes_config, skip_or_fail
 from tests.prepare.support import write
 from tests.support import ROOT, logged, write_json
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = ROOT / "build/img2dataset/bin/img2dataset"
 DEAD = (0, 7, 13)
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.prepare.support import CAPTIONS, CASES, KITE, advice, paired, write, write_features
 
+pytestmark = pytest.mark.slow
+
 ROWS = [f"{text}\thttps://example.org/{name}.jpg\n" for text, name in zip(CAPTIONS, "wxyz")]
 
 

@@ -13,6 +13,8 @@ from tests.support import image_arrays
 from uniter_data import DetectFeatLmdb, InputError, MlmDataset, TxtTokLmdb
 from uniter_data.prepare.extractors import ExtractorSettings, detections, load_extractor
 
+pytestmark = pytest.mark.slow
+
 
 def npz_folder(folder, count):
     folder.mkdir()

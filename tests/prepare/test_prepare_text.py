@@ -2,7 +2,9 @@ import pytest
 
 from tests.support import image_arrays, read_json, write_images
 from uniter_data import BlindMlmDataset, InputError, TxtTokLmdb, mlm_blind_collate
-from uniter_data.prepare.image_keys import ImageKeys, KeyMatcher
+from uniter_data.readers.image_keys import ImageKeys, KeyMatcher
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def prepare(cli, tmp_path):
     ],
 )
 def test_published_formats(prepare, shared, name, chosen, captions, images, first_key):
-    db, printed = prepare(shared / "data/formats" / name)
+    db, printed = prepare(shared / "data/formats" / name, *["--split=all"] * (chosen == "Karpathy"))
     assert (len(db), len(db.img2txts)) == (captions, images)
     assert chosen in printed and first_key in db.img2txts
 

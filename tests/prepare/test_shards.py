@@ -22,8 +22,10 @@ from tests.prepare.support import (
     write_tar,
 )
 from uniter_data import DetectFeatLmdbWriter
-from uniter_data.files.lines import Broken
-from uniter_data.prepare.photographs import read_photograph
+from uniter_data.readers.decoding import read_photograph
+from uniter_data.readers.records import Broken
+
+pytestmark = pytest.mark.slow
 
 
 def samples(names, first_seed=0):

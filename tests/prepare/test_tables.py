@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.prepare.support import read_captions
 from uniter_data import InputError
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.prepare.caption_formats import open_captions
+from uniter_data.prepare.entries import Entry
+from uniter_data.readers.records import Broken
 
 ROWS = [
     ("007", "NA"),
@@ -26,10 +27,12 @@ def read(tmp_path):
     def run(text, encoding="utf-8", **options):
         path = tmp_path / "captions.txt"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        rows = open_captions(TextFile(path, encoding), **options).read()
         return [
-            str(row).split(", ", 1)[1] if isinstance(row, Broken) else (row.image, row.text)
-            for row in rows
+            str(row).split(", ", 1)[1]
+            if isinstance(row, Broken)
+            else (row.images[0].name, row.text)
+            for row in read_captions(path, encoding=encoding, **options)
+            if isinstance(row, Entry | Broken)
         ]
 
     return run
@@ -98,8 +101,6 @@ def test_every_way_of_saving_gives_the_same_rows(read, name, mark, newline):
         ("a.jpg#0 A dog, wet\nb.jpg#0 A cat\n", ["A dog, wet", "A cat"]),
         ("A dog\ta.jpg#0\nCat\ta.jpg#1\n", ["A dog", "Cat"]),
         ("a.jpg|0|A dog|x\nb.jpg|1|A cat|y\n", ["A dog", "A cat"]),
-        ("```csv\nimage,caption\na,x\n```\n", ["x"]),
-        ('// made by hand\n{"image": "a", "caption": "x"}\n', ["x"]),
         ('{"image": 7, "caption": 1.0}', ["1.0"]),
         ('{"image": "a", "captions": ["x", "y"]}\n', ["x", "y"]),
     ],
@@ -165,10 +166,10 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read):
     text = "image,caption,text\na,x,y\n"
     with pytest.raises(InputError, match=r"'caption' and 'text'.*--caption_column"):
         read(text)
-    assert read(text, caption_column="Text") == [("a", "y")]
+    assert read(text, columns={"text": ["Text"]}) == [("a", "y")]
     with pytest.raises(InputError, match=r"no image column among 'pic', 'words'.*--image_column"):
         read("pic,words\na,x\n")
-    assert read("pic,words\na,x\n", image_column="pic", caption_column="words") == [("a", "x")]
+    assert read("pic,words\na,x\n", columns={"image": ["pic"], "text": ["words"]}) == [("a", "x")]
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])
@@ -177,3 +178,30 @@ def test_another_encoding_is_named_not_guessed(read, encoding, line):
     with pytest.raises(InputError, match=f"line {line} is not utf-8.*--encoding"):
         read(data)
     assert read(data, encoding) == [("a", "café")]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("```csv\nimage,caption\na,x\n```\n", 4),
+        ('{"image": "a", "caption": "x"}\n// made by hand\n{"image": "b", "caption": "y"}\n', 2),
+        ("image,caption\na,x\ncaption,image\ny,b\n", 3),
+        ("image,caption\na,x\nText,File Name\ny,b\n", 3),
+    ],
+)
+def test_what_no_program_writes_is_refused_by_its_line(read, text, line):
+    with pytest.raises(InputError, match=f"line {line} is a "):
+        read(text)
+
+
+def test_a_stray_quotation_mark_costs_only_its_own_row(read):
+    assert read('image_id,caption\n1,a cat\n2,"a dog\n3,a hen\n4,a nail of 5"\n5,an owl\n') == [
+        ("1", "a cat"),
+        "line 3: it opens a quotation mark that it does not close",
+        ("3", "a hen"),
+        ("4", 'a nail of 5"'),
+        ("5", "an owl"),
+    ]
+    assert read('image_id,caption\n1,"built in\n1990, in stone"\n') == [
+        ("1", "built in\n1990, in stone")
+    ]

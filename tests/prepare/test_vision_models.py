@@ -5,8 +5,9 @@ import transformers
 from PIL import Image
 
 from tests.support import write_json
+from uniter_data import InputError
 from uniter_data.prepare.extractors import ExtractorSettings, load_extractor
-from uniter_data.prepare.vision_models import pixel_statistics
+from uniter_data.prepare.vision_models import pixel_rule
 
 VIT = {"image_processor_type": "ViTImageProcessor"}
 OWN = VIT | {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.4, 0.4]}
@@ -18,20 +19,21 @@ OWN = VIT | {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.4, 0.4]}
         ("preprocessor_config.json", OWN, [0.1, 0.2, 0.3], [0.4] * 3),
         ("processor_config.json", {"image_processor": OWN}, [0.1, 0.2, 0.3], [0.4] * 3),
         ("preprocessor_config.json", VIT, [0.5] * 3, [0.5] * 3),
-        ("preprocessor_config.json", OWN | {"do_normalize": False}, [0], [1]),
+        ("preprocessor_config.json", OWN | {"do_normalize": False}, [0] * 3, [1] * 3),
     ],
 )
 def test_pixel_statistics_are_the_processors(tmp_path, file, content, mean, std):
     transformers.ViTConfig().save_pretrained(tmp_path)
     write_json(tmp_path / file, content)
-    found = [(each.flatten() / 255).tolist() for each in pixel_statistics(str(tmp_path))]
+    rule = pixel_rule(str(tmp_path))
+    found = [(each.flatten() / 255).tolist() for each in (rule.mean, rule.std)]
     assert found == [pytest.approx(mean), pytest.approx(std)]
 
 
-def test_a_model_without_a_processor_is_told_of(tmp_path):
+def test_a_model_without_a_processor_is_refused(tmp_path):
     transformers.ViTConfig().save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="ImageNet"):
-        assert pixel_statistics(str(tmp_path))[0][0] == pytest.approx(0.485 * 255)
+    with pytest.raises(InputError, match=r"preprocessor_config\.json"):
+        pixel_rule(str(tmp_path))
 
 
 def test_detr_needs_no_timm_and_finds_the_dog(shared, monkeypatch):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from uniter.config.files import load_config
-from uniter.engines.launch import launched
+from uniter.distributed.launch import launched
 from uniter.training.pretrain import pretrain
 from uniter.training.trainer import Trainer
 from uniter_model.weights import standalone_weights

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from tests.support import PRETRAIN, launcher
-from uniter.training.metrics_log import read_metrics
+from uniter.checkpoints.run_log import read_metrics
 
-TIMING = {"tokens_per_s", "seconds_per_update", "data_wait", "mfu"}
+TIMING = {"tokens_per_s", "seconds_per_update", "data_wait", "mfu", "peak_memory_mb"}
 
 
 def log_without_timing(run):

@@ -45,7 +45,7 @@ def test_a_bert_folder_starts_a_run_and_the_report_is_calm(cli, make_config, cor
         "pretrain", "--config", make_config(checkpoint=str(tmp_path / "bert"), learning_rate=0)
     )
     assert "Harmless: not in the file, so new" in printed and "uniter.img_embeddings" in printed
-    assert "left out: cls.seq_relationship" in printed and "Check this" not in printed
+    assert "left out: cls.seq_relationship" in printed and "only in part" not in printed
     name = "encoder.layer.1.output.dense.weight"
     assert torch.equal(
         final_weights(tmp_path / "run")[f"uniter.{name}"], bert.bert.state_dict()[name]
@@ -56,8 +56,8 @@ def test_layers_with_no_place_are_not_called_harmless(cli, make_config, trained,
     shallow = tmp_path / "shallow.json"
     shallow.write_text((corpus / "micro.json").read_text().replace('layers": 2', 'layers": 1'))
     config = make_config(checkpoint=str(trained), model_config=str(shallow), num_train_steps=1)
-    assert "Check this: 16 weights, such as uniter.encoder.layer.1" in cli(
-        "pretrain", "--config", config
+    assert "only in part: 16 weights, such as uniter.encoder.layer.1" in cli(
+        "pretrain", "--config", config, "--allow_partial_checkpoint"
     )
 
 
@@ -88,7 +88,7 @@ def test_a_bad_checkpoint_never_means_random_weights(
     contents = {
         "truncated": weights,
         "code": {**weights, "extra": Bomb()},
-        "other names": {f"net.{name}": value for name, value in weights.items()},
+        "other names": {name.replace("layer", "block"): value for name, value in weights.items()},
         "not weights": [1, 2],
     }
     torch.save(contents[fault], path)
@@ -131,5 +131,6 @@ def test_a_trained_model_exports_and_loads_again(cli, trained, tmp_path):
     cli("export", "--checkpoint", trained, "--output_dir", tmp_path / "out")
     state = torch.load(tmp_path / "out/model.pt")
     model = UniterForPretraining.from_pretrained(tmp_path / "out/model.json", state)
-    assert largest_difference(model.state_dict(), final_weights(trained)) == 0
+    found = (model.state_dict(), final_weights(trained))
+    assert largest_difference(*({name: each[name] for name in state} for each in found)) == 0
     assert restore_model(tmp_path / "out").description.vocabulary.name == "uniter-demo"

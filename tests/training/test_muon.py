@@ -3,12 +3,14 @@ import shutil
 import pytest
 import torch
 
-from tests.support import PRETRAIN, final_weights, largest_difference, launch, logged
+from tests.support import PRETRAIN, final_weights, largest_difference, launch, logged, long
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training import muon
 from uniter.training.muon import Muon, orthogonalised
 from uniter.training.pretrain import build_trainer
+
+pytestmark = pytest.mark.slow
 
 SHAPES = [(24, 24), (24, 48), (48, 24), (24, 24), (8, 70)]
 
@@ -68,7 +70,7 @@ def test_it_takes_the_hidden_matrices_and_leaves_idle_heads_alone(make_config):
         before = {task: [p.clone() for p in head.parameters()] for task, head in heads.items()}
         trainer.train_step(update, batches, stop=False)
         moved = {t for t in heads if not all(map(torch.equal, before[t], heads[t].parameters()))}
-        assert moved == {update.pair.task.name}
+        assert moved == {update.task_dataset.task.name}
         if len(seen := seen | moved) == 2 and update.step > 8:
             break
     tensors, _ = trainer.stepper.optimizer.state_dict()
@@ -97,7 +99,7 @@ def test_it_learns_and_resumes_bit_for_bit(cli, make_mixed, tmp_path, options):
     assert largest_difference(final_weights(run), whole) == 0
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("horovodrun", 2), ("torchrun", 3)])
+@pytest.mark.parametrize(("kind", "ranks"), [long("horovodrun", 2), ("torchrun", 3)])
 def test_any_number_of_ranks_gives_the_same_model(horovod, cli, make_mixed, tmp_path, kind, ranks):
     keys = {"optim": "muon", "batches_per_update": 3, "num_train_steps": 16}
     cli("pretrain", "--config", make_mixed("alone", **keys))

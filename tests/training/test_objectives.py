@@ -12,22 +12,24 @@ from tests.support import (
     image_arrays,
     launch,
     logged,
-    read_json,
+    long,
     write_captions,
     write_images,
     write_json,
 )
-from uniter.config.files import load_config, read_model_config
-from uniter.engines.base import Engine
+from uniter.config.files import load_config, read_config_values, read_model_config
+from uniter.distributed.base import Engine
 from uniter.training.data import RunData
 from uniter.training.pretrain import build_trainer
 from uniter.training.streams import plan_updates
 from uniter_model.weights import part_of, standalone_weights
 
+pytestmark = pytest.mark.slow
+
 TASKS = ["itm", "mlm", "mrfr", "mrckl"]
 
 
-@pytest.mark.parametrize(("launcher", "ranks"), [("python", 1), ("horovodrun", 2)])
+@pytest.mark.parametrize(("launcher", "ranks"), [long("python", 1), ("horovodrun", 2)])
 def test_the_published_recipe_trains_every_task(
     horovod, flickr, reference, tmp_path, launcher, ranks
 ):
@@ -59,7 +61,7 @@ def test_pairs_are_drawn_by_ratio_and_alike_on_every_rank(make_config):
 
     def drawn(rank):
         updates = plan_updates(pairs, budget=448, seed=1, rank=rank, world_size=2)
-        return [update.pair.task.name for update in islice(updates, 1500)]
+        return [update.task_dataset.task.name for update in islice(updates, 1500)]
 
     shares = {name: count / 1500 for name, count in Counter(drawn(0)).items()}
     assert drawn(0) == drawn(1)
@@ -81,7 +83,7 @@ def test_only_the_drawn_tasks_head_moves(make_config, optim):
         moved = {
             part_of(n) for n, p in trainer.model.named_parameters() if not torch.equal(p, before[n])
         }
-        assert moved & set().union(*heads.values()) == heads[update.pair.task.name]
+        assert moved & set().union(*heads.values()) == heads[update.task_dataset.task.name]
     assert len(trainer.meter.examples) == 4
 
 
@@ -111,7 +113,7 @@ def test_shipped_sizes_and_recipes():
         (24, 1024),
     ]
     for path in (ROOT / "config").glob("*.json"):
-        if not path.stem.startswith("uniter-") and "task" not in read_json(path):
+        if not path.stem.startswith("uniter-") and "task" not in read_config_values(path.stem):
             assert load_config(path.stem).train_datasets
 
 

@@ -7,10 +7,13 @@ from transformers import AutoTokenizer
 
 from tests.support import final_weights, logged, read_json, write_json
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
-from uniter.training.optimizer import learning_rate
+from uniter.distributed.base import Engine
+from uniter.tasks.base import trained_parameters
 from uniter.training.pretrain import build_trainer
+from uniter.training.schedule import learning_rate
 from uniter_data import pack_rows
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_writes_its_logs_and_checkpoints(cli, make_config, tmp_path):
@@ -59,13 +62,17 @@ def test_accumulation_gives_the_gradient_of_one_mean(make_config):
     config = load_config(make_config(gradient_accumulation_steps=3, dropout=0, grad_norm=-1))
     trainer = build_trainer(config, Engine(), None)
     update, batches, _ = next(trainer.updates())
-    rows = [row for r in update.requests for row in update.pair.dataset.rows(r.indices, r.seed)]
+    rows = [
+        row for r in update.requests for row in update.task_dataset.dataset.rows(r.indices, r.seed)
+    ]
     loss = trainer.model(pack_rows(rows), "mlm").mean()
-    gradients = torch.autograd.grad(loss, update.pair.task.parameters(trainer.model))
+    gradients = torch.autograd.grad(
+        loss, trained_parameters(update.task_dataset.task, trainer.model)
+    )
     trainer.train_step(update, batches, stop=False)
     trainer.meter.read_back()
     assert len({len(batch["targets"]) for batch in batches}) > 1
-    assert trainer.meter.grad_norm == pytest.approx(
+    assert trainer.meter.norm_figures("scenes/mlm")["grad_norm"] == pytest.approx(
         float(torch.nn.utils.get_total_norm(gradients)), rel=1e-5
     )
     assert trainer.meter.window["scenes/mlm"].means()["loss"] == pytest.approx(

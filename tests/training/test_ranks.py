@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import BIN, PRETRAIN, final_weights, largest_difference, launch, logged
+from tests.support import BIN, PRETRAIN, final_weights, largest_difference, launch, logged, long
 from tests.training.processes import (
     all_gone,
     last_step,
@@ -20,6 +20,8 @@ from tests.training.processes import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 EACH_RANK = Path(__file__).with_name("each_rank.py")
 
 
@@ -27,6 +29,7 @@ def weights_of_ranks(config, label="final"):
     return [torch.load(config.with_name(f"{config.stem}.{label}.{rank}.pt")) for rank in (0, 1)]
 
 
+@pytest.mark.long
 def test_two_horovod_ranks_learn_and_end_with_the_same_weights(horovod, make_config, tmp_path):
     config = make_config(num_train_steps=40)
     done = launch("horovodrun", 2, EACH_RANK, config)
@@ -46,7 +49,7 @@ def test_a_mistake_is_reported_once_under_a_launcher(horovod, make_config):
     assert ">:Traceback" not in done.stderr and "Exit code: 2" in done.stderr
 
 
-@pytest.mark.parametrize("kind", ["horovodrun", "torchrun"])
+@pytest.mark.parametrize("kind", ["horovodrun", long("torchrun")])
 def test_two_ranks_equal_two_accumulation_steps(horovod, make_mixed, unbroken, tmp_path, kind):
     launch(kind, 2, PRETRAIN, "--config", make_mixed(gradient_accumulation_steps=1, n_workers=1))
     assert largest_difference(final_weights(tmp_path / "run"), final_weights(unbroken)) < 1e-5
@@ -54,6 +57,7 @@ def test_two_ranks_equal_two_accumulation_steps(horovod, make_mixed, unbroken, t
         assert found == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.long
 def test_a_run_moves_between_engines_on_a_signal_to_one_rank(horovod, cli, make_mixed, tmp_path):
     options, run = {"num_train_steps": 50, "log_steps": 1}, tmp_path / "run"
     cli("pretrain", "--config", make_mixed("whole", **options))
@@ -69,6 +73,7 @@ def test_a_run_moves_between_engines_on_a_signal_to_one_rank(horovod, cli, make_
     assert largest_difference(final_weights(run), final_weights(tmp_path / "whole")) < 1e-5
 
 
+@pytest.mark.long
 def test_killing_a_horovod_rank_loses_nothing_and_leaves_no_process(
     horovod, cli, make_mixed, tmp_path
 ):

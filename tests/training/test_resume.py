@@ -20,6 +20,7 @@ from tests.support import (
     largest_difference,
     launch,
     logged,
+    long,
     read_json,
     truncate,
     writable_copy,
@@ -29,10 +30,11 @@ from tests.training.processes import all_gone, last_step, log_without_timing, ru
 from uniter.checkpoints import folder as folder_module
 from uniter.checkpoints.folder import checkpoints_of
 from uniter.cli.main import main
-from uniter.execution.limits import evenly_spaced
-from uniter.training.trainer import Trainer
+from uniter.runtime.limits import evenly_spaced
 from uniter_data import DetectFeatLmdb
 from uniter_data.storage.array_records import encode_msgpack
+
+pytestmark = pytest.mark.slow
 
 
 def assert_same_run(run, expected):
@@ -42,24 +44,6 @@ def assert_same_run(run, expected):
 
 def steps_of(run):
     return [int(folder.name[5:]) for folder in checkpoints_of(run)]
-
-
-@pytest.fixture
-def signal_at(monkeypatch):
-    """Sends this process a real signal just before one update."""
-
-    def arrange(step, number=signal.SIGTERM):
-        real, pending = Trainer.train_step, [step - 1]
-
-        def train_step(trainer, update, batches, stop):
-            if update.step in pending:
-                pending.clear()
-                os.kill(os.getpid(), number)
-            return real(trainer, update, batches, stop)
-
-        monkeypatch.setattr(Trainer, "train_step", train_step)
-
-    return arrange
 
 
 def train_in_child(config):
@@ -96,7 +80,7 @@ def test_twenty_kills_change_nothing(cli, make_mixed, tmp_path):
     assert not list(run.glob("checkpoints/.*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, long(signal.SIGUSR1), signal.SIGINT])
 def test_a_signal_saves_at_the_next_update(cli, make_mixed, unbroken, signal_at, tmp_path, number):
     signal_at(7, number)
     assert "Stopped by a signal" in cli("pretrain", "--config", make_mixed())

@@ -9,10 +9,16 @@ import torch
 from tests.support import final_weights, largest_difference, logged
 from tests.training.processes import last_step, log_without_timing, running, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"activation_checkpointing": True}, {"compile": True, "tasks": ["caption"]}],
+    [
+        {},
+        {"activation_checkpointing": True},
+        pytest.param({"compile": True, "tasks": ["caption"]}, marks=pytest.mark.long),
+    ],
     ids=["eager", "checkpointing", "compile"],
 )
 def test_the_weights_are_the_plain_runs(cli, make_mixed, tmp_path, options):

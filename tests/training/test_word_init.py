@@ -3,7 +3,7 @@ import torch
 
 from tests.support import largest_difference
 from uniter.config.files import load_config
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter.training.pretrain import build_trainer
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.word_init import start_words_from_counts

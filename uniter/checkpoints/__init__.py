@@ -1,1 +1,1 @@
-"""Finding, reading and writing models on disk."""
+"""Models on disk: finding, building and restoring one, saving it, and exporting it."""

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from uniter.checkpoints.folder import OPTIMIZER, STATE
 from uniter.checkpoints.locate import Checkpoint, read_checkpoint
-from uniter.engines.base import Engine
+from uniter.distributed.base import Engine
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map
 from uniter_model.weights import State
@@ -46,7 +46,7 @@ def shared_resume_state(engine: Engine, folder: Path) -> tuple[State, dict[str, 
 
 
 def _shared_tensors(engine: Engine, tensors: State) -> State:
-    """As float32 copies, since the file that they map may be pruned."""
+    """Broadcast rank 0's tensors as float32 copies, since their file may be pruned."""
     shapes = engine.gather({name: tensor.shape for name, tensor in tensors.items()})[0]
     flat = torch.empty(sum(shape.numel() for shape in shapes.values()))
     parts = flat.split([shape.numel() for shape in shapes.values()])

@@ -4,7 +4,8 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,12 +13,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from uniter.checkpoints.checksums import CHECKSUMS, altered_file, write_checksums
+from uniter.checkpoints.checksums import CHECKSUMS, altered_file, drop_checksum, write_checksums
 from uniter.checkpoints.head_names import as_stored
 from uniter.errors import RunError
+from uniter.privacy import public_name, public_settings
 from uniter.terminal import warn
 from uniter_data import InputError, RegionRule, Vocabulary
 from uniter_data.errors import check_readable
+from uniter_data.fit import UNKNOWN_WEIGHTS
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind
 from uniter_data.storage.staging import staged_folder
@@ -25,7 +28,8 @@ from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.weights import standalone_weights
 
-CHECKPOINTS, RECORD = "checkpoints", "run.json"
+CHECKPOINTS, RECORD, LOCK = "checkpoints", "run.json", ".lock"
+DECAY_START = "decay_start"  # among the record's settings
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
 _CHECKPOINT = FolderKind(
@@ -34,6 +38,7 @@ _CHECKPOINT = FolderKind(
     stamped=CONFIG,
     required=WEIGHTS,
 )
+Change = str | dict[str, Any]  # a registered change's name, or a task with its head_settings
 
 
 @dataclass
@@ -46,6 +51,29 @@ class Description:
     region_rule: RegionRule | None = None
     untrained: list[str] = field(default_factory=list)  # parts that still have random weights
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's head_settings
+    other_extractors: list[dict[str, Any]] = field(default_factory=list)  # that it also trained on
+    knows_masks: bool | None = None  # whether it has learnt to fill a mask, if that is recorded
+    model_changes: list[Change] | None = None  # None where that is not recorded
+    widths: tuple[int, int] | None = None  # img_dim and img_label_dim
+    trained_beside_adapters: list[str] | None = None  # under lora_rank, the other parameters
+
+    @property
+    def extractors(self) -> list[dict[str, Any]]:
+        return [self.extractor, *self.other_extractors] if self.extractor else self.other_extractors
+
+    def for_export(self) -> Self:
+        """Return a copy that holds no local paths."""
+        vocabulary = copy(self.vocabulary)
+        if vocabulary and vocabulary.name:
+            vocabulary.name = public_name(vocabulary.name)
+        return replace(
+            self,
+            vocabulary=vocabulary,
+            extractor=self.extractor and _public_extractor(self.extractor),
+            other_extractors=list(map(_public_extractor, self.other_extractors)),
+            tasks=public_settings(self.tasks),
+            model_changes=public_settings(self.model_changes),
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -59,6 +87,11 @@ class Description:
             RegionRule(**rule) if rule else None,
             values.get("untrained", []),
             values.get("tasks", {}),
+            values.get("other_extractors", []),
+            values.get("knows_masks"),
+            values.get("model_changes"),
+            (values["img_dim"], values["img_label_dim"]) if "img_label_dim" in values else None,
+            values.get("trained_beside_adapters"),
         )
 
     def write(self, folder: Path, model: UniterForPretraining) -> None:
@@ -72,10 +105,22 @@ class Description:
             "region_rule": self.region_rule and asdict(self.region_rule),
             "untrained": self.untrained,
             "tasks": self.tasks,
+            "other_extractors": self.other_extractors,
+            "knows_masks": self.knows_masks,
+            "model_changes": self.model_changes,
         }
+        if self.trained_beside_adapters is not None:
+            values["trained_beside_adapters"] = self.trained_beside_adapters
         write_json(folder / CONFIG, values)
         if self.vocabulary is not None:
             self.vocabulary.save_tokenizer(folder)
+
+
+def _public_extractor(extractor: dict[str, Any]) -> dict[str, Any]:
+    """Drop a local extractor's path. The key `weights` then marks it as a local one."""
+    if (name := public_name(extractor["name"])) == extractor["name"]:
+        return extractor
+    return {"weights": UNKNOWN_WEIGHTS} | extractor | {"name": name}
 
 
 def write_checkpoint(
@@ -140,24 +185,38 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step_"))
 
 
-def ranked(folders: Sequence[Path], key: str, highest_first: bool = False) -> list[Path]:
-    """Those whose state has a value for `key`. Of equals, the earlier comes first."""
-    values = {}
+def best_checkpoints(folders: Sequence[Path], key: str) -> list[Path]:
+    """The best first, by the highest `score` or the lowest loss, and the earlier of equals.
+
+    Only those compete that were validated on the same data as the newest. `folders`: oldest first.
+    """
+    values, since = {}, 0
     for folder in folders:
         with suppress(InputError):  # a damaged state has none
-            if isinstance(value := read_json_map(folder / STATE).get(key), int | float):
+            state = read_json_map(folder / STATE)
+            since = state.get("validated_since", 0)
+            if isinstance(value := state.get(key), int | float):
                 values[folder] = value
-    return sorted(values, key=values.__getitem__, reverse=highest_first)
+    current = (folder for folder in values if step_of(folder) > since)
+    return sorted(current, key=values.__getitem__, reverse=key == "score")
 
 
-def prune(run: Path, keep: int, kept_step: int | None = None) -> None:
-    """Remove all but the newest `keep` whole checkpoints, the best, and that of `kept_step`."""
+def prune(
+    run: Path, keep: int, kept_step: int | None = None, keep_every: int | None = None
+) -> None:
+    """Remove all but the newest `keep` whole checkpoints, the best, and that of `kept_step`.
+
+    One whose step is a multiple of `keep_every` loses only the optimizer's state.
+    """
     whole = [folder for folder in checkpoints_of(run) if _missing_part(folder) is None]
-    best = next(iter(ranked(whole, "score", True) or ranked(whole, "val_loss")), None)
+    best = next(iter(best_checkpoints(whole, "score") or best_checkpoints(whole, "val_loss")), None)
     for folder in whole[:-keep] if keep > 0 else []:
         if folder == best or step_of(folder) == kept_step:
             continue
-        if stranger := _CHECKPOINT.stranger_in(folder):
+        if keep_every and step_of(folder) % keep_every == 0:
+            drop_checksum(folder, OPTIMIZER)
+            (folder / OPTIMIZER).unlink()
+        elif stranger := _CHECKPOINT.stranger_in(folder):
             warn(f"{folder} is kept, as it holds {stranger.name}. Move that out to have it pruned.")
         else:
             # Renamed first, so that a kill never leaves half a checkpoint under its own name.

@@ -5,26 +5,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from uniter.checkpoints.builder import TASK_HEADS, UnbuiltHead, build, heads_in, without_head
+from uniter.checkpoints.builder import PASS_THE_PLUGIN, UnbuiltHead, build_network, changes_of
 from uniter.checkpoints.folder import Description
+from uniter.checkpoints.head_names import heads_in, without_head
 from uniter.checkpoints.locate import Checkpoint, read_checkpoint
 from uniter.config.files import SIZES, read_model_config
-from uniter.config.schema import TrainingConfig
 from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask, Task
-from uniter.tasks.registry import is_registered, make_task, task_class
+from uniter.tasks.base import predicts_words
+from uniter.tasks.registry import (
+    is_registered,
+    registered,
+    task_class,
+    task_with_settings,
+)
 from uniter_data import InputError, Vocabulary
 from uniter_data.tokenization import DEFAULT_TOKENIZER
-from uniter_model import LoadReport, ModelError, UniterConfig, UniterForPretraining, load_weights
+from uniter_model import LoadReport, UniterConfig, UniterForPretraining
+from uniter_model.pretraining import TASK_HEADS
 from uniter_model.weights import WORD_EMBEDDINGS, State
-from uniter_model.weights import widths_of as widths_of
 
-REGION_LAYERS = "uniter.img_embeddings"
-_DEFAULTS = TrainingConfig(output_dir="", model_config="", train_datasets=[])
+REGION_LAYERS, POOLER, WORD_HEAD = "uniter.img_embeddings", "uniter.pooler", "cls.predictions"
 
 
 @dataclass
@@ -40,32 +45,77 @@ class RestoredModel:
     def sees_regions(self) -> bool:
         return REGION_LAYERS not in self.description.untrained
 
+    @property
+    def last_saw_images(self) -> bool:
+        """Whether the run that saved it used images. A bare file counts as not having done so."""
+        if self.unbuilt or not self.description.tasks:
+            return self.sees_regions and self.description.region_rule is not None
+        return any(task.needs_regions(task.head_settings) for task in self.tasks.values())
+
     def require(self, part: str, fix: str) -> None:
         if part in self.description.untrained:
-            raise InputError(f"{self.path} has no trained {part}. {fix}")
+            raise self._lacks(f"has no trained {part}", fix)
+
+    def require_masks(self) -> None:
+        fix = "Use a checkpoint that was trained with mlm or blind_mlm."
+        self.require(WORD_HEAD, fix)
+        if self.description.knows_masks is False:
+            raise self._lacks("has never learnt to fill a mask", fix)
+
+    def require_generation(self, prompt: str) -> None:
+        """`prompt` is a task's `generates_from`. What a plugin's task teaches is not known."""
+        able = " or ".join(
+            n for n, task in registered().items() if task.traits.generates_from == prompt
+        )
+        fix = f"Use a checkpoint that was trained with {able}."
+        self.require(WORD_HEAD, fix)
+        may_generate = (
+            task.traits.generates_from == prompt
+            or (predicts_words(task) and not _is_built_in(task.name))
+            for task in self.tasks.values()
+        )
+        if self.description.tasks and not self.unbuilt and not any(may_generate):
+            raise self._lacks(f"was not trained to generate from {prompt}", fix)
+
+    def require_plain_network(self, reader: str) -> None:
+        """Refuse a network whose modules were changed, as an export holds only weights."""
+        changes = self.description.model_changes or []
+        if changes and (any(isinstance(c, str) for c in changes) or _has_other_modules(self.model)):
+            names = (change if isinstance(change, str) else change["task"] for change in changes)
+            raise InputError(
+                f"The network of {self.path} was changed by {', '.join(names)}, which {reader} "
+                "cannot repeat. Share the checkpoint's folder together with the plugin."
+            )
+
+    def _lacks(self, what: str, fix: str) -> InputError:
+        tasks = f" (its tasks: {', '.join(names)})" if (names := self.description.tasks) else ""
+        return InputError(f"{self.path} {what}{tasks}. {fix}")
 
     def predicting_task(
         self, name: str | None = None, options: Mapping[str, Any] | None = None
     ) -> DownstreamTask:
         """`options` are settings that the checkpoint may lack, such as VQA's answers."""
         task = self._predicting_task(name)
-        for option in (options or {}).keys() - set(task.predicting_options):
+        for option in (options or {}).keys() - set(task.traits.predicting_options):
             raise InputError(f"The task {task.name} takes no --{option}. Leave it out.")
         if options:
             task.use_options(options)
         return task
 
     def _zero_shot_task(self, name: str) -> DownstreamTask | None:
-        """One that a pretraining head can stand in for."""
-        task = make_task(name, _DEFAULTS) if is_registered(name) else None
-        if not isinstance(task, DownstreamTask) or task.zero_shot_from is None:
+        """Build the task from a pretraining head, if it is one that can start from that."""
+        task = task_with_settings(name, {}) if is_registered(name) else None
+        if not isinstance(task, DownstreamTask) or not (
+            part := task.traits.head_format.starts_from
+        ):
             return None
-        self.require(task.zero_shot_from, f"Fine-tune it with --task {name} first.")
+        self.require(part, f"Fine-tune it with --task {name} first.")
         with torch.random.fork_rng(devices=[]):
             head = task.build_head(self.model.config)
         assert head is not None
         self.model.task_heads[name] = head.to(self.model.itm_output.weight.device).eval()
-        task.start_head(self.model)
+        cast(LoadReport, self.model.load_report).fresh_parts.append(f"{TASK_HEADS}.{name}")
+        task.adapt_model(self.model)
         self.tasks[name] = task
         return task
 
@@ -105,15 +155,23 @@ def restore_model(
     if config is None:
         raise InputError(f"{found.path} does not hold the model's size. Pass --model_config too.")
     tasks, unbuilt = _tasks_of(found, config)
-    model, weights = build(config, tasks, reduce(without_head, unbuilt, found.weights))
-    report = load_into(model, found, weights)
+    usable = replace(found, weights=reduce(without_head, unbuilt, found.weights))
+    model = build_network(config, tasks, usable)
+    report = cast(LoadReport, model.load_report)
     if report.concerns:
         raise InputError(
-            f"{found.path} does not fit: {'; '.join(report.concerns)}. Check --model_config."
+            f"{found.path} does not fit: {'; '.join(report.concerns)}. Check --model_config"
+            + (" and the plugins." if changes_of(found) else ".")
         )
     model.task_heads.update({name: UnbuiltHead(problem) for name, problem in unbuilt.items()})
     untrained = sorted({*found.description.untrained, *report.fresh_parts})
-    description = replace(found.description, config=model.config, untrained=untrained)
+    description = replace(
+        found.description,
+        config=model.config,
+        untrained=untrained,
+        model_changes=changes_of(found),
+        trained_beside_adapters=None,
+    )
     stored_dtype = reduce(
         torch.promote_types, (w.dtype for w in found.weights.values()), torch.half
     )
@@ -136,30 +194,52 @@ def vocabulary_for(restored: RestoredModel, tokenizer: str | os.PathLike[str] | 
 
 
 def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task], dict[str, str]]:
-    """Those that can be built, and why the others cannot. The rest of the model needs neither."""
+    """Return the checkpoint's tasks that can be built, and why each of the others cannot."""
     tasks, unbuilt = {}, {}
     # A release before `tasks` was recorded shows them only by their heads.
     for name in dict.fromkeys([*found.description.tasks, *heads_in(found.weights)]):
         if not is_registered(name):
             unbuilt[name] = (
                 f"{found.path} was trained with the task {name!r}, which a plugin defines. "
-                "A checkpoint runs no code, so pass that file again, with --plugins "
-                "(in Python, plugins=)."
+                + PASS_THE_PLUGIN
             )
             continue
         try:
-            task = make_task(name, _DEFAULTS)
-            task.head_settings = found.description.tasks.get(name, {})
-            _check_head(task, config, found.weights)
+            task = task_with_settings(name, found.description.tasks.get(name, {}))
+            if not changes_of(found):  # which may have changed the head too
+                _check_head(task, config, found.weights)
             tasks[name] = task
         except Exception as error:  # a plugin may have changed in any way since
-            is_built_in = task_class(name).__module__.startswith("uniter.")
-            fix = "Check --model_config" if is_built_in else "Pass the plugin as it was in training"
+            fix = "Pass the plugin as it was in training"
+            if _is_built_in(name):
+                fix = "Check --model_config"
             unbuilt[name] = (
                 f"The head of {name!r} in {found.path} does not fit that task as it is now "
                 f"({error}). {fix}."
             )
     return tasks, unbuilt
+
+
+def _has_other_modules(model: UniterForPretraining) -> bool:
+    def outline(network: torch.nn.Module) -> dict[str, Any]:
+        return {
+            name: (
+                type(module),
+                list(module._parameters),
+                "forward" in vars(module),
+                len(module._forward_hooks),
+                len(module._forward_pre_hooks),
+            )
+            for name, module in network.named_modules()
+            if not name.startswith(TASK_HEADS)
+        }
+
+    with torch.device("meta"):
+        return outline(model) != outline(UniterForPretraining(model.config))
+
+
+def _is_built_in(task: str) -> bool:
+    return task_class(task).__module__.startswith("uniter.")
 
 
 def _check_head(task: Task, config: UniterConfig, weights: State) -> None:
@@ -173,7 +253,7 @@ def _check_head(task: Task, config: UniterConfig, weights: State) -> None:
 
 
 def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:
-    """A named size takes its vocabulary from the checkpoint."""
+    """Fit a model config to a checkpoint. A named size takes the checkpoint's vocabulary."""
     config = read_model_config(model_config)
     if model_config.lower() in SIZES and WORD_EMBEDDINGS in checkpoint.weights:
         config = replace(config, vocab_size=len(checkpoint.weights[WORD_EMBEDDINGS]))
@@ -184,14 +264,14 @@ def config_for(checkpoint: Checkpoint, model_config: str) -> UniterConfig:
             f"{checkpoint.path} has {stored.num_attention_heads} attention heads, but model_config "
             f"{model_config} has {config.num_attention_heads}. Use the checkpoint's config.json."
         )
-    return replace(config, norm_eps=stored.norm_eps) if stored else config
-
-
-def load_into(model: UniterForPretraining, checkpoint: Checkpoint, weights: State) -> LoadReport:
-    try:
-        return load_weights(model, weights)
-    except ModelError as error:
-        raise InputError(f"The checkpoint {checkpoint.path} does not fit: {error}") from None
+    if stored is None:
+        return config
+    if config.block_keys() and config.block_keys() != stored.block_keys():
+        raise InputError(
+            f"{checkpoint.path} has other layers than model_config {model_config}, which sets "
+            f"{', '.join(config.block_keys())}. Leave out --model_config to take the checkpoint's."
+        )
+    return replace(config, norm_eps=stored.norm_eps, **stored.block_keys())
 
 
 def check_same_tokenizer(

@@ -1,61 +1,43 @@
 """Flags that work with `_` and with `-`, and mistakes that get one line."""
 
 import argparse
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeVar, cast, get_args, get_origin
+
+from uniter.config.schema import Count
+from uniter.paths import expand_path
+
+Options = TypeVar("Options")
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "allow_abbrev": False})
         self.flag_names: list[str] = []
+        self.register("type", Path, _path)
 
     def flag(self, name: str, help: str, *aliases: str, **options: Any) -> None:
         self.flag_names.append(f"--{name}")
-        if options.get("default") not in (None, False, argparse.SUPPRESS):
+        if options.get("default") not in (None, False, [], argparse.SUPPRESS):
             help += f" (default: {options['default']})"
         spellings = dict.fromkeys(
             f"--{alias.replace('_', dash)}" for alias in (name, *aliases) for dash in "_-"
         )
         self.add_argument(*spellings, help=help.replace("%", "%%"), **options)
 
-    def checkpoint_flags(self, several: bool = False) -> None:
-        help = "a run folder, a checkpoint's folder or a .pt file" + "; one for each seed" * several
-        self.flag("checkpoint", help, required=True, nargs="+" if several else None)
-        self.flag("model_config", "for a .pt file: a BERT config file, or a size such as base")
+    def flags_of(self, schema: type, *only: str) -> None:
+        """Add a flag for each field of a dataclass, or `only` for these."""
+        for key in fields(schema):
+            if key.name in only or not only:
+                self.flag(key.name, key.metadata["help"], **_flag_options(key))
 
-    def evaluation_flags(self) -> None:
-        self.flag("output_dir", "where the results go", type=Path, required=True)
-        self.flag("batch_size", "tokens in a batch", "val_batch_size", type=positive, default=10240)
-        precisions = ["auto", "fp32", "bf16", "fp16"]
-        self.flag("precision", "of the forward pass", choices=precisions, default="fp32")
-        self.flag("n_workers", "loader processes per rank", type=int, default=4)
-        self.region_flags()
-
-    def table_flags(self) -> None:
-        self.flag("delimiter", "of a table, such as ; or tab", "sep", type=_delimiter)
-        self.flag("encoding", "of a table", default="utf-8")
-        self.flag("sheet", "of a workbook that has several")
-        self.flag("skip_lines", "pass over so many lines at a table's top", type=natural, default=0)
-
-    def key_flags(self) -> None:
-        self.flag("image_column", "the column that names or holds the images")
-        self.flag(
-            "key_by_content",
-            "name the photographs in shards by a hash, where their names repeat",
-            action="store_true",
-        )
-
-    def writing_flags(self) -> None:
+    def writing_flags(self, can_append: bool) -> None:
         self.flag("strict", "stop at the first broken row or file", action="store_true")
         self.flag("overwrite", "replace an existing database", action="store_true")
-
-    def region_flags(self) -> None:
-        self.flag("conf_th", "region confidence threshold; -1 for a fixed number", type=float)
-        self.flag("max_bb", "most regions of an image", type=positive)
-        self.flag("min_bb", "fewest regions of an image", type=int)
-        self.flag("num_bb", "regions of an image when conf_th is -1", type=positive)
-        self.flag("compressed_db", "use the _compressed layout", action="store_true", default=None)
+        if can_append:
+            help = "add to the database, with the settings that it records"
+            self.flag("append", help, action="store_true")
 
     def error(self, message: str) -> NoReturn:
         from uniter.terminal import say_error
@@ -63,6 +45,13 @@ class Parser(argparse.ArgumentParser):
         stop = "" if message.endswith((".", "?")) else "."
         say_error(f"{message}{stop} See `{self.prog} --help`.")
         raise SystemExit(2)
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(expand_path(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive(text: str) -> int:
@@ -77,23 +66,24 @@ def natural(text: str) -> int:
     return int(text)
 
 
-def _delimiter(text: str) -> str:
-    text = "\t" if text.lower() in ("tab", "\\t") else text
-    if len(text) != 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one character")
-    return text
+def _flag_options(key: Field) -> dict[str, Any]:
+    kind: Any = key.type
+    if kind is bool:
+        return {"action": "store_true"}
+    options: dict[str, Any] = {"default": key.default}
+    if key.default is MISSING:
+        factory = key.default_factory
+        options = {"required": True} if factory is MISSING else {"default": factory()}
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    if get_origin(kind) is list:
+        options["nargs"], (kind,) = "+", get_args(kind)
+    if get_origin(kind) is Literal:
+        return options | {"type": str.lower, "choices": get_args(kind)}
+    return options | {"type": positive if kind == Count else kind}
 
 
-def region_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of DetectFeatLmdb that the user chose."""
-    chosen = {name: getattr(args, name) for name in ("conf_th", "max_bb", "min_bb", "num_bb")}
-    chosen["compress"] = args.compressed_db
-    return {name: value for name, value in chosen.items() if value is not None}
-
-
-def evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of an EvaluationJob."""
-    names = "checkpoint model_config txt_db img_db output_dir batch_size precision n_workers"
-    return {name: getattr(args, name) for name in names.split()} | {
-        "region_options": region_options(args)
-    }
+def options_from(args: argparse.Namespace, schema: type[Options], **given: Any) -> Options:
+    """Build a dataclass. A field that is not `given` takes the flag of its name, if any."""
+    names = {key.name for key in fields(cast(Any, schema))}
+    return schema(**{name: value for name, value in vars(args).items() if name in names} | given)

@@ -4,23 +4,23 @@ import argparse
 from pathlib import Path
 
 from uniter.cli.arguments import Parser
+from uniter.config.commands import CheckpointOptions
 
-_FOR_TRANSFORMERS = ("push_to_hub", "tokenizer", "plugins")
+_FOR_TRANSFORMERS = ("push_to_hub", "tokenizer")
 
 
-def add_arguments(parser: Parser) -> None:
-    parser.checkpoint_flags()
+def add_export_flags(parser: Parser) -> None:
+    parser.flags_of(CheckpointOptions)
     parser.flag("output_dir", "a new folder", type=Path, required=True)
     formats = ["uniter", "transformers"]
     parser.flag("format", "whose code is to load it", choices=formats, default="uniter")
     parser.flag("tokenizer", "for transformers, from a .pt file (default: bert-base-cased)")
-    parser.flag("plugins", "for transformers: the files of your own tasks", nargs="+", default=None)
     parser.flag("push_to_hub", "for transformers: upload it, privately", metavar="USER/MODEL")
-    parser.flag("public", "with --push_to_hub: make a new repository public", action="store_true")
+    parser.flag("public", "with --push_to_hub: let everyone see it", action="store_true")
     parser.flag("overwrite", "replace an earlier export", action="store_true")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_export(args: argparse.Namespace) -> None:
     from uniter_data import InputError
     from uniter_data.storage.ownership import check_holds_no_input
 
@@ -35,23 +35,27 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _for_transformers(args: argparse.Namespace) -> None:
+    from uniter.checkpoints.hub.export import (
+        check_destination,
+        export_for_transformers,
+        push_to_hub,
+    )
     from uniter.checkpoints.restore import restore_model, vocabulary_for
-    from uniter.hub.export import check_hub_name, export_for_transformers, push_to_hub
     from uniter.terminal import say
 
     if args.push_to_hub:
-        check_hub_name(args.push_to_hub)
-    restored = restore_model(args.checkpoint, args.model_config, args.plugins or ())
+        check_destination(args.push_to_hub, args.public)
+    restored = restore_model(args.checkpoint, args.model_config)
     restored.description.vocabulary = vocabulary_for(restored, args.tokenizer)
-    export_for_transformers(restored, args.output_dir, args.overwrite, args.push_to_hub)
-    say(f"Wrote {args.output_dir} for AutoModel and AutoModelForMaskedLM. See its README.md.")
+    classes = export_for_transformers(restored, args.output_dir, args.overwrite, args.push_to_hub)
+    say(f"Wrote {args.output_dir} for {' and '.join(classes)}. See its README.md.")
     if args.push_to_hub:
         say(f"Uploaded it to {push_to_hub(args.output_dir, args.push_to_hub, not args.public)}.")
 
 
 def _for_uniter(args: argparse.Namespace) -> None:
-    from uniter.checkpoints.export import export
     from uniter.checkpoints.restore import restore_model
+    from uniter.checkpoints.uniter_export import export
     from uniter.terminal import say, warn
     from uniter_model.config import NORM_EPS
 
@@ -72,4 +76,4 @@ def _for_uniter(args: argparse.Namespace) -> None:
     if len(left_out) < len(model.task_heads):
         say("It is also a run folder for UNITER's inference scripts, with the checkpoint 0.")
     elif untrained := restored.description.untrained:
-        say(f"These parts were never trained: {', '.join(untrained)}.")
+        say(f"These parts were never trained, and are left out: {', '.join(untrained)}.")

@@ -1,15 +1,19 @@
-"""The keys of UNITER's downstream tasks. Each is an option of the tasks that declare it."""
+"""The keys of the downstream tasks. Each is an option of the tasks that declare it."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, Json
 
 from uniter.config.schema import AnyCase, Count, NonNegative, Probability, key
 
 
 @dataclass(kw_only=True)
 class TaskKeys:
+    prompt: str | None = key("classify, vqa: score labels at its [MASK], with no new head", None)
+    label_words: Json[dict[str, str]] | dict[str, str] | None = key(
+        "a JSON map from labels to words for the prompt", None
+    )
     answers: str | None = key("vqa: ans2label.json; default: the training database's", None)
     model: Annotated[Literal["paired", "paired-attn", "triplet"], AnyCase] = key(
         "nlvr2: paired, paired-attn or triplet", "paired-attn"

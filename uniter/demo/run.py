@@ -5,21 +5,23 @@ from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 
+from uniter.config.commands import MlmOptions
 from uniter.config.files import load_config
 from uniter.demo.corpus import write_corpus
 from uniter.demo.scenes import BACKDROPS, COLOURS, SHAPES
-from uniter.evaluation.conditions import MlmJob
+from uniter.distributed.base import Engine
 from uniter.evaluation.mlm import evaluate_mlm
 from uniter.terminal import say, say_table
 from uniter.training.pretrain import pretrain
 from uniter_data import InputError
 from uniter_data.storage.json_files import write_json
+from uniter_data.storage.ownership import content_of
 
 SHOWN_CAPTIONS = 6
 
 
-def run_demo(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+def demo(folder: Path) -> None:
+    if folder.is_file() or content_of(folder):
         raise InputError(f"{folder} exists already. Pass a new folder as --output_dir.")
     data = folder / "data"
     say(f"Drawing scenes and writing their databases in {data}.")
@@ -43,16 +45,15 @@ def run_demo(folder: Path) -> None:
     pretrain(load_config(folder / "config.json"))
 
     say("\nEvery token of the held-out captions, masked in turn:")
-    evaluate_mlm(
-        MlmJob(
-            checkpoint=folder / "run",
-            txt_db=data / "val_db",
-            img_db=data / "img_db",
-            image_dir=data / "pictures",
-            output_dir=folder / "eval",
-            n_workers=0,
-        )
+    job = MlmOptions(
+        checkpoint=[str(folder / "run")],
+        txt_db=data / "val_db",
+        img_db=data / "img_db",
+        image_dir=data / "pictures",
+        output_dir=folder / "eval",
+        n_workers=0,
     )
+    evaluate_mlm(job, Engine())
     say("")
     say_table(["held-out caption", "true", "with the image", "blind"], _guesses(folder / "eval"))
 

@@ -1,1 +1,1 @@
-"""Measuring a trained model."""
+"""Commands that run a model over a database and write metrics, predictions and a report."""

@@ -8,8 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from uniter.evaluation.mlm_tables import fair_baseline
 from uniter.evaluation.token_scores import Chunk
-from uniter.execution.limits import evenly_spaced
+from uniter.runtime.limits import evenly_spaced
 from uniter_data import Vocabulary
 from uniter_data.batching.gather import starts
 
@@ -34,19 +35,17 @@ class Highlights:
 
     def __init__(self, names: Sequence[str], vocabulary: Vocabulary, captions: int) -> None:
         self._names, self._vocabulary = list(names), vocabulary
-        self.baseline = (
-            None if "image" not in names else "control" if "control" in names else "blind"
-        )
+        self.baseline = fair_baseline(names)
         self._spread_indices = set(evenly_spaced(captions, SHOWN_CAPTIONS).tolist())
         self._words: dict[str, list[float]] = {}  # word → count, bits
         self.spread: list[ScoredCaption] = []
         self.most: list[ScoredCaption] = []
         self.least: list[ScoredCaption] = []
 
-    def add(self, chunk: Chunk) -> None:
-        gains = (chunk.nll[self._names.index(self.baseline or "blind")] - chunk.nll[0]) / math.log(
-            2
-        )
+    def add(self, chunk: Chunk, words: np.ndarray) -> None:
+        """words: (T,), the number of each token's word in its caption."""
+        baseline = chunk.nll[self._names.index(self.baseline or "blind")]
+        gains = (baseline - chunk.nll[0]) / math.log(2)
         firsts, numbers = starts(chunk.lens), np.flatnonzero(chunk.lens)
 
         def scored(number: int) -> ScoredCaption:
@@ -62,22 +61,18 @@ class Highlights:
         ]
         if self.baseline is None or not len(numbers):
             return
-        ranked = numbers[
-            np.argsort(np.add.reduceat(gains, firsts[numbers]) / chunk.lens[numbers])
-        ].tolist()
+        mean_gains = np.add.reduceat(gains, firsts[numbers]) / chunk.lens[numbers]
+        ranked = numbers[np.argsort(mean_gains)].tolist()
         self.most += map(scored, ranked[-SHOWN_CAPTIONS:])
         self.least += map(scored, ranked[:SHOWN_CAPTIONS])
         self.most = heapq.nlargest(SHOWN_CAPTIONS, self.most, lambda caption: caption.gain)
         self.least = heapq.nsmallest(SHOWN_CAPTIONS, self.least, lambda caption: caption.gain)
-        self._add_words(chunk.targets.tolist(), gains.tolist(), set(firsts.tolist()))
+        begins = np.diff(words, prepend=-1) != 0
+        begins[firsts[numbers]] = True
+        self._add_words(chunk.targets.tolist(), gains.tolist(), np.flatnonzero(begins).tolist())
 
-    def _add_words(self, ids: list[int], gains: list[float], caption_starts: set[int]) -> None:
-        pieces = list(map(self._vocabulary.piece, ids))
-        word_starts = [
-            n
-            for n, piece in enumerate(pieces)
-            if n in caption_starts or not (piece[0].isalnum() and pieces[n - 1][-1].isalnum())
-        ]
+    def _add_words(self, ids: list[int], gains: list[float], word_starts: list[int]) -> None:
+        pieces = self._vocabulary.pieces(ids)
         for start, end in pairwise([*word_starts, len(pieces)]):
             totals = self._words.setdefault("".join(pieces[start:end]).strip(), [0, 0.0])
             totals[0] += 1

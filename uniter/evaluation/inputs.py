@@ -1,30 +1,18 @@
 """Opening the databases that a trained model is run on."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from uniter.checkpoints.folder import RECORD
 from uniter.checkpoints.restore import RestoredModel, check_same_tokenizer
-from uniter.execution.limits import ModelLimits, check_not_empty
-from uniter.terminal import warn
+from uniter.runtime.limits import ModelLimits, check_not_empty, evenly_spaced
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
-from uniter_data.doubts import extractor_doubts
-from uniter_data.storage.image_db import open_images
+from uniter_data.fit import check_boxes, check_extractor
+from uniter_data.storage.image_db import open_any_layout, open_images
 
-
-@dataclass(kw_only=True)
-class EvaluationJob:
-    checkpoint: str | Path
-    txt_db: Path
-    output_dir: Path
-    img_db: Path | None = None
-    model_config: str | None = None
-    batch_size: int = 10240
-    precision: str = "fp32"
-    n_workers: int = 4
-    region_options: dict[str, Any] = field(default_factory=dict)
+_DIGESTED_IMAGES = 256
 
 
 def open_text_for(restored: RestoredModel, path: Path) -> TxtTokLmdb:
@@ -43,7 +31,7 @@ def check_text_fits(restored: RestoredModel, txt_db: TxtTokLmdb) -> None:
 def open_images_for(
     restored: RestoredModel, path: Path, options: Mapping[str, Any] | None = None
 ) -> DetectFeatLmdb:
-    """Without `options`, in the layout that the model was trained on, if the folder has it."""
+    """Open and check an image database. Without `options`, prefer the layout used in training."""
     rule = restored.description.region_rule
     try:
         img_db = open_images(path, **(options or (asdict(rule) if rule else {})))
@@ -56,13 +44,23 @@ def open_images_for(
             f"{path} has features {img_db.widths[0]} wide, but {restored.path} takes "
             f"{restored.model.img_dim}. Use features of the kind that it was trained on."
         )
-    if restored.sees_regions and restored.description.region_rule is not None:
-        for doubt in extractor_doubts(img_db, restored.path, restored.description.extractor):
-            warn(doubt)
+    check_boxes(img_db)
+    if restored.sees_regions:
+        check_extractor(img_db, restored.description.extractors, restored.path)
     return img_db
 
 
-def prepare_output_dir(path: Path) -> None:
-    if (path / RECORD).exists():
-        raise InputError(f"{path} is a training run. Name another folder, such as {path / 'eval'}.")
-    path.mkdir(parents=True, exist_ok=True)
+def data_digest(txt_path: Path, img_path: Path | None, options: Mapping[str, Any]) -> str:
+    """Tells data that has changed from data that has moved. It reads a sample of the images."""
+    txt_db, digest = TxtTokLmdb(txt_path, max_txt_len=-1), hashlib.sha256(str(options).encode())
+    for id_ in txt_db.caption_ids:
+        digest.update(f"{id_}{txt_db[id_]}".encode(errors="backslashreplace"))
+    if img_path is not None:
+        if not img_path.is_dir():
+            raise InputError(f"The image database {img_path} is not a folder. Check the path.")
+        img_db, (keys, _) = open_any_layout(img_path), txt_db.image_index
+        for number in evenly_spaced(len(keys), _DIGESTED_IMAGES).tolist():
+            if keys[number] in img_db:
+                arrays = img_db.arrays(keys[number])
+                digest.update(arrays["features"].tobytes() + arrays["norm_bb"].tobytes())
+    return digest.hexdigest()

@@ -7,30 +7,35 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 from toolz import groupby
 
+from uniter.config.commands import PredictionOptions
 from uniter.errors import RunError
-from uniter.evaluation.task_metrics import compare_conditions, conditions_table
-from uniter.execution.loop import Results
-from uniter.reports.pages import REPORT, write_page
+from uniter.evaluation.seeds import training_of
+from uniter.evaluation.task_metrics import compare_conditions, conditions_table, resampled_units
+from uniter.outputs import (
+    METRICS,
+    REPORT,
+    claim_prediction,
+    earlier_predictions,
+    list_predictions,
+    save_json,
+)
+from uniter.reports.pages import write_page
 from uniter.reports.pairs import photo_thumbnails
-from uniter.tasks.downstream.base import DownstreamTask, Exhibit, Outputs, Photo, as_cell, labelled
+from uniter.reports.tables import ResultTable
+from uniter.runtime.loop import Results
+from uniter.tasks.downstream.base import DownstreamTask, labelled
+from uniter.tasks.downstream.promptable import PROMPT_KEYS, PromptableTask
+from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo
+from uniter.tasks.downstream.submission_hooks import as_cell
 from uniter.terminal import say, say_table, warn
 from uniter_data import RowDataset, TxtTokDataset
-from uniter_data.storage.json_files import write_json
 from uniter_data.storage.staging import staged_file
 
-if TYPE_CHECKING:
-    from uniter.evaluation.prediction import PredictionJob
-
-METRICS = "metrics.json"
-_ANY_TASKS_FILES = (
-    *(f"predictions.{suffix}" for suffix in ("jsonl", "json", "csv", "npz")),
-    *("logits.npz", "scores.json", METRICS, REPORT),
-)
 _SHOWN_MISTAKES, _SHOWN_CLASSES = 24, 20
 _MEANINGS = {
     "image": "each text with its own image",
@@ -45,24 +50,29 @@ class PredictionFiles(ExitStack):
     """A context manager. Predictions are streamed out, and no file appears before `finish`."""
 
     def __init__(
-        self, job: "PredictionJob", task: DownstreamTask, dataset: RowDataset, notes: list[str]
+        self,
+        job: PredictionOptions,
+        checkpoint: Path,
+        task: DownstreamTask,
+        dataset: RowDataset,
+        notes: list[str],
     ) -> None:
         super().__init__()
         self._job, self._task, self._dataset, self._notes = job, task, dataset, notes
+        self._checkpoint, self._earlier = checkpoint, earlier_predictions(job.output_dir)
         self._kept: dict[str, list[Outputs]] = defaultdict(list)  # by condition
         self._labelled: list[np.ndarray] = []  # the examples' indices
         self._shown: list[tuple[float, int, dict[str, Any]]] = []  # how wrong, index, outputs
         self._loss: float | None = None  # summed over the labelled
         self._submitted: list[Outputs] = []
         self._names: list[str] = []
-        names = (
-            [] if task.submission else ["predictions.jsonl", *["predictions.csv"] * job.writes_csv]
-        )
-        paths = map(self._stage, names)
+        suffixes = () if task.submission else dict.fromkeys(["jsonl", job.format])
+        paths = (self._stage(f"predictions.{suffix}") for suffix in suffixes)
         self._files = [self.enter_context(p.open("w", encoding="utf-8", newline="")) for p in paths]
         self._csv: csv.DictWriter | None = None
 
     def _stage(self, name: str) -> Path:
+        claim_prediction(self._job.output_dir / name)
         self._names.append(name)
         return self.enter_context(staged_file(self._job.output_dir / name))
 
@@ -71,7 +81,7 @@ class PredictionFiles(ExitStack):
         return any(map(len, self._labelled))
 
     def add(self, condition: str, results: Results) -> None:
-        """The first condition is the model's own."""
+        """Take a chunk of outputs. Those of the first condition are the predictions to write."""
         outputs, indices = results.arrays(), results.first + np.arange(results.count)
         for values in outputs.values():
             if not (is_finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():
@@ -98,7 +108,7 @@ class PredictionFiles(ExitStack):
         for place, index in enumerate(indices.tolist()):
             line = {"id": self._id(index), **self._task.prediction(_row(outputs, place))}
             self._files[0].write(json.dumps(line, ensure_ascii=False) + "\n")
-            if self._job.writes_csv:
+            if self._job.format == "csv":
                 cells = dict(_cells(line))
                 if self._csv is None:
                     self._csv = csv.DictWriter(self._files[1], list(cells))
@@ -113,27 +123,26 @@ class PredictionFiles(ExitStack):
                 self._shown.append((-float(wrong[place]), int(indices[place]), row))
         self._shown = sorted(self._shown, key=lambda shown: shown[:2])[:_SHOWN_MISTAKES]
 
-    def finish(self) -> dict[str, Any] | None:
+    def finish(self) -> None:
         folder, task = self._job.output_dir, self._task
         if task.submission:
             task.write_submission(self._stage, self._dataset, _joined(self._submitted))
         conditions = self._conditions()
         if (metrics := self._metrics(conditions)) is not None:
-            self._write_report(metrics, next(iter(conditions.values())))
-            with staged_file(folder / METRICS) as path:
-                write_json(path, metrics)
-            say_table(*conditions_table(metrics["conditions"], self._task.best_metric))
-            self._names += [METRICS, REPORT]
+            table = conditions_table(metrics["conditions"], task.best_metric)
+            self._write_report(metrics, table, next(iter(conditions.values())))
+            save_json(folder / METRICS, metrics)
+            say_table(table.header, table.rows)
+            self._names += [METRICS, REPORT, *table.write(folder, "predict")]
         self.close()
+        for name in set(self._earlier) - set(self._names):  # or they would pass for this model's
+            (folder / name).unlink()
+        list_predictions(folder, self._names)
         for note in self._notes:
             warn(note)
-        for name in _ANY_TASKS_FILES:
-            if name not in self._names and (folder / name).exists():
-                warn(f"{folder / name} is from before, and is not about these predictions.")
         why = "" if metrics else " There are no labels, so there are no metrics."
-        count = f"{len(self._dataset):,} {task.example_noun}"
+        count = f"{len(self._dataset):,} {task.wording.example_noun}"
         say(f"Wrote {', '.join(self._names)} for {count} in {folder}.{why}")
-        return metrics
 
     def _conditions(self) -> dict[str, Outputs]:
         kept = self._kept if self.has_labels else {}
@@ -144,32 +153,36 @@ class PredictionFiles(ExitStack):
         if own is None or not task.metrics(conditions[own]):
             return None
         if (baseline := task.baseline(conditions[own])) is not None:
-            conditions[task.baseline_name] = baseline
+            conditions[task.wording.baseline_name] = baseline
         indices = np.concatenate(self._labelled)
-        compared = compare_conditions(
-            task, conditions, task.resampled_units(self._dataset)[indices]
-        )
+        compared = compare_conditions(task, conditions, resampled_units(self._dataset)[indices])
         counts = {"examples": len(self._dataset), "labelled": len(indices)}
         loss = {"loss": self._loss / len(indices)} if self._loss is not None else {}
-        return {"task": task.name, **counts, **loss, **compared[own], "conditions": compared}
+        inputs: dict[str, Any] = {"checkpoint": str(self._checkpoint), **self._job.data_names()}
+        inputs |= training_of([self._checkpoint])
+        inputs |= {key: task.head_settings[key] for key in PROMPT_KEYS if key in task.head_settings}
+        if self._job.labels:
+            inputs["labels"] = sorted(cast(PromptableTask, task).label_names())
+        figures = {**counts, **loss, **compared[own], "conditions": compared}
+        return {"task": task.name, **inputs, **figures}
 
-    def _write_report(self, metrics: Mapping[str, Any], outputs: Outputs) -> None:
+    def _write_report(
+        self, metrics: Mapping[str, Any], table: ResultTable, outputs: Outputs
+    ) -> None:
         dataset, conditions = self._dataset, metrics["conditions"]
         exhibits = (self._task.exhibit(dataset, index, row) for _, index, row in self._shown)
-        meanings = _MEANINGS | dict(self._task.meanings)
-        header, rows = conditions_table(conditions, self._task.best_metric)
+        meanings = _MEANINGS | dict(self._task.wording.meanings)
         confusion = self._task.confusion(outputs)
         write_page(
-            self._job.output_dir,
+            self._job.output_dir / REPORT,
             "predictions.html",
             title="Predictions",
             checkpoint=str(self._job.checkpoint),
             txt_db=str(self._job.txt_db),
             metrics=metrics,
-            header=header,
-            rows=rows,
+            table=table,
             meanings=[(name, meanings[name]) for name in conditions if name in meanings],
-            noun=self._task.example_noun,
+            noun=self._task.wording.example_noun,
             verdict=_verdict(conditions),
             notes=self._notes,
             confusion=confusion and _largest_classes(*confusion),
@@ -182,7 +195,7 @@ def _joined(chunks: list[Outputs]) -> Outputs:
 
 
 def _cards(exhibits: list[Exhibit], image_dir: Path | None) -> list[tuple[Exhibit, list[Any]]]:
-    """Each with its photographs' keys, thumbnails and boxes."""
+    """Pair each exhibit with its photographs' keys, thumbnails and boxes."""
     thumbnails: dict[str, str] = {}
     photos = (photo for exhibit in exhibits for photo in exhibit.photos)
     for img_db, own in groupby(lambda photo: photo.img_db, photos).items():
@@ -211,7 +224,7 @@ def _cells(line: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _verdict(conditions: Mapping[str, Mapping[str, Any]]) -> str | None:
-    """Removing the image also puts the model out of its depth, so shuffling is the fair test."""
+    """Say whether the image helps. Shuffling is the fair test: the model never trained blind."""
     control = "shuffled" if "shuffled" in conditions else "chance"
     interval = conditions.get(control, {}).get("gain", {}).get("interval")
     if not interval:
@@ -226,7 +239,7 @@ def _verdict(conditions: Mapping[str, Mapping[str, Any]]) -> str | None:
 
 
 def _largest_classes(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
-    """counts: (true, predicted)."""
+    """Cut a confusion matrix (true, predicted) down to its commonest classes."""
     totals = counts.sum(1)
     shown = np.sort(np.argsort(-totals, kind="stable")[:_SHOWN_CLASSES])
     return {

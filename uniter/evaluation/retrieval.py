@@ -1,122 +1,121 @@
-"""`eval-retrieval`: rank every caption against every image with the ITM head."""
+"""`eval-retrieval`: recalls among the first images of a database."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from uniter.checkpoints.restore import restore_model
-from uniter.engines.base import Engine
+from uniter.checkpoints.restore import RestoredModel, restore_model
+from uniter.config.commands import RERANKED, RetrievalOptions
+from uniter.distributed.base import Engine
 from uniter.errors import RunError
-from uniter.evaluation.inputs import (
-    EvaluationJob,
-    open_images_for,
-    open_text_for,
-    prepare_output_dir,
-)
-from uniter.execution.device import choose_compute
-from uniter.execution.limits import check_budget
-from uniter.execution.loop import Loop, Reading
+from uniter.evaluation.candidates import ITC, best_candidates, reranked, similarities
+from uniter.evaluation.inputs import open_images_for, open_text_for
+from uniter.evaluation.seeds import training_of
+from uniter.outputs import METRICS, claim_folder, save_json
+from uniter.reports.tables import ResultTable
+from uniter.runtime.device import choose_compute
+from uniter.runtime.loop import EvalJob, Loop
+from uniter.tasks.downstream.base import read_outputs
 from uniter.tasks.downstream.retrieval import RECALL_AT, rivals
-from uniter.terminal import say, say_table, warn
-from uniter_data import Batch, DetectFeatTxtTokDataset, Row, RowDataset
-from uniter_data.datasets.downstream.items import CLS_ONLY
-from uniter_data.storage.json_files import write_json
-from uniter_data.storage.staging import staged_file
+from uniter.terminal import say, say_table
+from uniter_data import InputError, ItmValDataset
+from uniter_data.datasets.downstream.retrieval import ImagesWithCaptions
 from uniter_model import UniterForPretraining
-from uniter_model.objectives import match_scores
+
+_DIRECTIONS = {"image_retrieval": "find the image", "text_retrieval": "find a caption"}
+_ALL_PAIRS = -1
+_IMAGES_AT_ONCE = 16  # for each rank, between steps of the progress bar
 
 
-@dataclass(kw_only=True)
-class RetrievalJob(EvaluationJob):
-    max_images: int = 1000
-
-
-class _Pairs(RowDataset):
-    """The first images, each with all of their captions: index = image × captions + caption."""
-
-    def __init__(self, dataset: DetectFeatTxtTokDataset, max_images: int) -> None:
-        self.dataset, self.images = dataset, min(max_images, len(dataset.image_keys))
-        self.captions = np.flatnonzero(dataset.image_of < self.images)
-        self.text_lens = dataset.txt_db.caption_lens[self.captions] + 2
-
-    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
-        images, captions = np.divmod(indices, len(self.captions))
-        regions = {image: self.dataset.image(image) for image in set(images.tolist())}
-        return [
-            Row(self.dataset.framed(self.dataset.tokens(caption)), regions[image], CLS_ONLY)
-            for image, caption in zip(images.tolist(), self.captions[captions].tolist())
-        ]
-
-    def describe(self, index: int) -> str:
-        return self.dataset.describe(self.captions[index % len(self.captions)])
-
-    def __len__(self) -> int:
-        return self.images * len(self.captions)
-
-    def size_reader(self, seed: int) -> Callable[[int, int], np.ndarray]:
-        def sizes(first: int, end: int) -> np.ndarray:
-            images, captions = np.divmod(np.arange(first, min(end, len(self))), len(self.captions))
-            return self.text_lens[captions] + self.dataset.region_counts[images]
-
-        return sizes
-
-
-def _read_margins(model: UniterForPretraining, batch: Batch) -> dict[str, np.ndarray]:
-    logits, _ = match_scores(model, batch)
-    return {"margin": (logits[:, 1] - logits[:, 0]).cpu().numpy()}
-
-
-def evaluate_retrieval(job: RetrievalJob, engine: Engine | None = None) -> dict[str, Any]:
-    """Every rank calls this, and gets what metrics.json holds."""
-    engine = engine or Engine()
+def evaluate_retrieval(job: RetrievalOptions, engine: Engine) -> None:
+    """Every rank calls this, and rank 0 writes the results."""
     with engine.together():
         compute = choose_compute(engine, job.precision)
         restored = restore_model(job.checkpoint, job.model_config)
-        restored.require("itm_output", "Use a checkpoint that was trained with the task itm.")
-        if "retrieval" in restored.tasks and engine.is_main:
-            warn("This uses the pretraining head. For the fine-tuned one, run `uniter predict`.")
-        assert job.img_db is not None
+        rerank = _reranked_count(restored, job.rerank)
+        task = restored.predicting_task("retrieval") if rerank else None
         img_db = open_images_for(restored, job.img_db, job.region_options)
-        dataset = DetectFeatTxtTokDataset(open_text_for(restored, job.txt_db), img_db)
-        pairs = _Pairs(dataset, job.max_images)
-        longest = pairs.text_lens + dataset.region_counts[: pairs.images].max()
-        check_budget(pairs, longest, job.batch_size, "--batch_size")
-    engine.on_main(lambda: prepare_output_dir(job.output_dir))
+        txt_db = open_text_for(restored, job.txt_db)
+        keys, image_of = txt_db.image_index
+        txt_db.keep(image_of < job.max_images)
+        gallery = ItmValDataset(txt_db, img_db, job.max_images)
+    engine.on_main(lambda: claim_folder(job.output_dir, "eval-retrieval"))
 
     loop = Loop.of(engine, compute, job.batch_size, job.n_workers)
-    reading = Reading(pairs, restored.model.to(compute.device), _read_margins)
-    # Whole images at a time, so that a batch holds each one's regions once.
-    chunks = loop.chunks([reading], engine.world_size * len(pairs.captions), title="pairs")
-    margins = [results.arrays()["margin"] for (results,) in chunks]
-    scores = np.concatenate(margins).reshape(pairs.images, -1)
+    model = restored.model.to(compute.device)
+    match = partial(_match_scores, task, model, gallery, loop)
+    # By the axis that is searched: a caption's ranking of the images, and an image's of captions.
+    if rerank == _ALL_PAIRS:
+        rankings = [match(None)] * 2
+    else:
+        rankings = [cosines := similarities(model, gallery, loop)] * 2
+        if rerank and np.isfinite(cosines).all():
+            chosen = [best_candidates(cosines, rerank, axis) for axis in (0, 1)]
+            scores = match(chosen[0] | chosen[1])
+            rankings = [reranked(cosines, scores, is_chosen) for is_chosen in chosen]
     with engine.together():
-        if not np.isfinite(scores).all():
+        if not all(np.isfinite(ranking).all() for ranking in rankings):
             raise RunError(
                 "Some scores are not finite. Run `uniter check`, or use --precision fp32."
             )
-    metrics = recalls(scores, dataset.image_of[pairs.captions])
-    engine.on_main(lambda: _report(job, metrics, len(dataset.image_keys)))
-    return metrics
-
-
-def recalls(scores: np.ndarray, image_of: np.ndarray) -> dict[str, Any]:
-    """scores: (images, captions). image_of: (captions,). A tie counts against the model."""
-    is_own = image_of == np.arange(len(scores))[:, None]
-    ahead_of = dict(zip(("image_retrieval", "text_retrieval"), rivals(scores, is_own)))
-    return {"images": len(scores), "captions": len(image_of)} | {
-        name: {f"r{k}": float((ahead < k).mean()) for k in RECALL_AT}
-        for name, ahead in ahead_of.items()
+    is_own = gallery.place_of == np.arange(len(gallery.all_img_ids))[:, None]
+    metrics: dict[str, Any] = {"images": len(is_own), "captions": len(txt_db), "rerank": rerank}
+    for axis, (name, ranking) in enumerate(zip(_DIRECTIONS, rankings)):
+        ahead = rivals(ranking, is_own)[axis]
+        metrics[name] = {f"r{k}": float((ahead < k).mean()) for k in RECALL_AT}
+    metrics |= {
+        "checkpoint": str(restored.path),
+        **job.data_names(),
+        **training_of([restored.path]),
     }
+    engine.on_main(lambda: _report(job, metrics, len(keys)))
 
 
-def _report(job: RetrievalJob, metrics: dict[str, Any], all_images: int) -> None:
-    with staged_file(job.output_dir / "metrics.json") as path:
-        write_json(path, metrics)
+def _reranked_count(restored: RestoredModel, asked: int | None) -> int:
+    """Without the vectors of itc, all pairs are scored. Without a matching head, none are."""
+    if asked is not None and asked < _ALL_PAIRS:
+        raise InputError(f"--rerank is {asked}. Give a count, 0 for none, or -1 for all pairs.")
+    if ITC not in restored.tasks and asked not in (None, _ALL_PAIRS):
+        raise InputError(f"--rerank needs the vectors of itc, which {restored.path} lacks.")
+    matches = "retrieval" in restored.tasks or "itm_output" not in restored.description.untrained
+    if asked is None:
+        # A head that the last run did not train no longer fits the encoder.
+        is_current = not restored.tasks.keys().isdisjoint(("itm", "retrieval"))
+        asked = (RERANKED if is_current else 0) if ITC in restored.tasks else _ALL_PAIRS
+    if asked and not matches:
+        restored.require("itm_output", "Use a checkpoint that was trained with the task itm.")
+    return asked
+
+
+def _match_scores(
+    task: Any,
+    model: UniterForPretraining,
+    gallery: ItmValDataset,
+    loop: Loop,
+    is_chosen: np.ndarray | None,
+) -> np.ndarray:
+    """The matching head's scores (images, captions), of all pairs or of the chosen ones."""
+    task.config = replace(task.config, val_batch_size=loop.budget)
+    work = EvalJob(ImagesWithCaptions(gallery, is_chosen), model, partial(read_outputs, task))
+    chunks = loop.chunks([work], _IMAGES_AT_ONCE * loop.engine.world_size, title="images")
+    return np.concatenate([results.arrays()["scores"] for (results,) in chunks])
+
+
+def _report(job: RetrievalOptions, metrics: dict[str, Any], all_images: int) -> None:
+    save_json(job.output_dir / METRICS, metrics)
     say(f"{metrics['images']:,} of {all_images:,} images, with {metrics['captions']:,} captions")
-    titles = {"image_retrieval": "find the image", "text_retrieval": "find a caption"}
-    say_table(
+    if (count := metrics["rerank"]) != _ALL_PAIRS:
+        then = f", and the best {count:,} again by the matching head" if count else " alone"
+        say(f"Ranked by the vectors of itc{then}.")
+    table = ResultTable(
         ["", *(f"recall at {k}" for k in RECALL_AT)],
-        [[title, *(f"{r:.1%}" for r in metrics[name].values())] for name, title in titles.items()],
+        [
+            [title, *(f"{r:.1%}" for r in metrics[name].values())]
+            for name, title in _DIRECTIONS.items()
+        ],
+        [{"direction": name, **metrics[name]} for name in _DIRECTIONS],
     )
+    table.write(job.output_dir, "eval-retrieval")
+    say_table(table.header, table.rows)

@@ -9,10 +9,8 @@ import torch
 from toolz import groupby
 from torch import Tensor
 
-from uniter.engines.base import Engine
 from uniter.evaluation.conditions import Condition
-from uniter.execution.device import Compute
-from uniter.execution.loop import Loop, Reading, Results
+from uniter.runtime.loop import EvalJob, Loop, Results
 from uniter_data import Batch
 from uniter_data.batching.gather import starts
 from uniter_model import UniterForPretraining
@@ -35,7 +33,7 @@ class Chunk:
     probabilities: np.ndarray  # (C, T, GUESSES)
 
     def by_name(self, names: Sequence[str]) -> "Chunk":
-        """With one condition for each name: the mean nll of its runs, and the first's guesses."""
+        """Merge the runs that share a name, keeping their mean nll and the first one's guesses."""
         runs = rows_by_name(names).values()
         nll, firsts = np.stack([self.nll[rows].mean(0) for rows in runs]), [r[0] for r in runs]
         guessed = self.guesses[firsts], self.probabilities[firsts]
@@ -75,18 +73,12 @@ def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def score_chunks(
-    conditions: Sequence[Condition],
-    budget: int,
-    engine: Engine,
-    compute: Compute,
-    workers: int,
-    title: str | None = None,
+    conditions: Sequence[Condition], loop: Loop, title: str | None = None
 ) -> Generator[Chunk, None, None]:
-    """Every rank gets each whole chunk. With a `title`, progress is shown."""
+    """Score every token under each condition. Every rank gets all. A `title` shows progress."""
     all_lens = conditions[0].dataset.txt_db.caption_lens
-    readings = [Reading(c.dataset, c.model, _read_tokens) for c in conditions]
-    loop = Loop(engine, compute, budget, workers)
-    with closing(loop.chunks(readings, CHUNK_CAPTIONS, title=title)) as chunks:
+    jobs = [EvalJob(c.dataset, c.model, _read_tokens) for c in conditions]
+    with closing(loop.chunks(jobs, CHUNK_CAPTIONS, title=title)) as chunks:
         for results in chunks:
             first = results[0].first
             lens = all_lens[first : first + CHUNK_CAPTIONS]
@@ -106,7 +98,7 @@ def _read_tokens(model: UniterForPretraining, batch: Batch) -> tuple[np.ndarray,
 
 
 def _in_order(results: Results, lens: np.ndarray) -> np.ndarray:
-    """lens: (captions,). Returns (tokens, columns)."""
+    """Sort the batches' rows into one table (tokens, columns). lens: (captions,)."""
     table, offsets = np.zeros((lens.sum(), 2 + 2 * GUESSES)), starts(lens)
     for indices, (places, rows) in results.batches:
         captions = indices - results.first

@@ -1,1 +1,1 @@
-"""Calling a trained model on sentences and images."""
+"""Calling a trained model on sentences and images, from Python or from a table."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,9 +12,11 @@ from uniter.inference.generation import Box
 from uniter.inference.images import ImageLike
 from uniter.inference.results import Found, Prediction, Ranked
 from uniter.inference.runner import Runner, naming
+from uniter.tasks.downstream.base import read_outputs
 from uniter.tasks.downstream.nlvr2 import Nlvr2Task
 from uniter.tasks.downstream.published import PublishedTask
 from uniter_data import Batch, InputError, Regions, Row, pack_rows
+from uniter_data.datasets.base import CLS_ONLY
 from uniter_data.datasets.downstream.referring import referring_row
 from uniter_data.datasets.downstream.vcr import choice_row
 from uniter_data.prepare.downstream.vcr import tagged_ids, tagged_words
@@ -33,7 +36,9 @@ class DownstreamCalls:
             raise InputError("Give a list of images to rank.")
         task, input_ids, scores = self._task("retrieval"), self._framed(caption), []
         for chunk in partition_all(_IMAGES_AT_ONCE, enumerate(images, 1)):
-            rows = [task.row(input_ids, self._regions(image, f"Image {n}")) for n, image in chunk]
+            rows = [
+                Row(input_ids, self._regions(image, f"Image {n}"), CLS_ONLY) for n, image in chunk
+            ]
             scores += self._scores(task, rows)
         order = np.argsort(np.negative(scores), kind="stable").tolist()
         return [Ranked(images[index], index, scores[index]) for index in order]
@@ -52,7 +57,7 @@ class DownstreamCalls:
         task = cast(Nlvr2Task, self._task("nlvr2"))
         images = self._regions(left, "The left image"), self._regions(right, "The right image")
         batch = pack_rows(task.example_rows(self._framed(sentence), images))
-        outputs = self.runner.run_batch(batch, task.read_outputs)
+        outputs = self.runner.run_batch(batch, partial(read_outputs, task))
         return Prediction(task.prediction({name: values[0] for name, values in outputs.items()}))
 
     def choose(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,15 +13,17 @@ from toolz import partition_all
 from uniter.evaluation.inputs import open_text_for
 from uniter.inference.results import Embedding
 from uniter.inference.runner import Runner, Sentence, naming
-from uniter.inference.score_file import table_rows
-from uniter.inference.states import embeddings
-from uniter.terminal import ProgressBar
+from uniter.inference.scoring import embeddings
+from uniter.terminal import ProgressBar, warn
 from uniter_data import InputError
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, TxtTokDataset
-from uniter_data.files.tables import Table
+from uniter_data.readers.columns import ID, IMAGE, OPTIONAL_IMAGE, TEXT
+from uniter_data.readers.examples import ExampleReader
+from uniter_data.readers.options import ReadOptions
 from uniter_data.storage.json_files import write_json
 from uniter_data.storage.ownership import FolderKind, Inputs
 from uniter_data.storage.staging import staged_folder
+from uniter_data.storage.text_db import as_img_fname
 from uniter_data.storage.versions import FORMAT_VERSION
 
 Item = tuple[dict[str, Any], Sentence]  # the fields that name it, and what is embedded
@@ -51,18 +54,28 @@ def image_items(runner: Runner) -> Iterator[Item]:
         yield {"id": key, "image": key}, Sentence([], [], img_db.regions(key))
 
 
-def table_items(runner: Runner, table: Table) -> Iterator[Item]:
-    """A row's id is that of its `id` column, or else its number from 0."""
-    for number, row in enumerate(table_rows(table)):
-        fields = {"id": row.text("id") if "id" in table.names else str(number)}
-        fields |= {"image": row.text("image")} if row.text("image") else {}
-        with naming(row.where):
-            sentence = runner.sentence(row.text("text"), fields.get("image"))
-        yield fields | {"text": row.text("text")}, sentence
+def open_texts(path: Path, options: ReadOptions, needs_images: bool) -> ExampleReader:
+    columns = [
+        TEXT.preferring("text", "caption", "sentence", takes_several=True),
+        replace(IMAGE if needs_images else OPTIONAL_IMAGE, takes_several=True),
+        ID.preferring("id", "key"),
+    ]
+    return ExampleReader([path], columns, options, kept=(), with_content=True)
+
+
+def table_items(runner: Runner, reader: ExampleReader) -> Iterator[Item]:
+    """Yield an item for each text of each row."""
+    for row in reader.examples(warn):
+        names = [image.key or image.name for image in row.images]
+        fields = {"id": row.id} | ({"image": as_img_fname(names)} if names else {})
+        for text in row.texts or [""]:
+            with naming(row.where):
+                sentence = runner.sentence(text, row.images)
+            yield fields | {"text": text}, sentence
 
 
 class _GrowingArray:
-    """numpy leaves room in a header for the first axis to grow, so it is written again last."""
+    """A growing .npy file. numpy pads the header, so it can be rewritten with the final shape."""
 
     def __init__(self, file: IO[bytes], width: int, dtype: str) -> None:
         self._file, self._width, self._dtype, self.rows = file, width, np.dtype(dtype), 0
@@ -91,7 +104,7 @@ def write_vectors(
     overwrite: bool = False,
     inputs: Inputs = (),
 ) -> dict[str, int]:
-    """Returns how many vectors of each kind there are."""
+    """Write an .npy file for each of the `kinds`, and return how many vectors each holds."""
     width = runner.restored.model.config.hidden_size
     with staged_folder(output_dir, overwrite, _VECTORS, inputs) as stage, ExitStack() as stack:
         bar = stack.enter_context(ProgressBar("embedding", None))
@@ -119,17 +132,16 @@ def write_vectors(
 def _append(
     runner: Runner, arrays: dict[str, _GrowingArray], item: Item, states: Embedding
 ) -> dict[str, Any]:
-    """Returns the item's line of ids.jsonl."""
+    """Append an item's vectors to the arrays, and return its line of ids.jsonl."""
     (line, sentence), words = item, states.tokens[1:-1]
     if "pooled" in arrays:
         arrays["pooled"].append(states.pooled)
     if "mean" in arrays:
-        arrays["mean"].append((words if len(words) else states.regions).mean(0))
+        arrays["mean"].append(states.mean)
     if "words" in arrays:
         line["words"] = arrays["words"].append(words)
-        line["tokens"] = list(map(runner.vocabulary.token, sentence.ids))
+        line["tokens"] = runner.vocabulary.shown(sentence.ids)
     if "regions" in arrays:
         line["regions"] = arrays["regions"].append(states.regions)
-        boxes = np.zeros((0, 4)) if sentence.regions is None else sentence.regions.boxes[:, :4]
-        line["boxes"] = boxes.astype(float).round(4).tolist()
+        line["boxes"] = sentence.boxes.astype(float).round(4).tolist()
     return line

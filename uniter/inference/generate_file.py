@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from toolz import partition_all
 
+from uniter.config.commands import Decoding
 from uniter.evaluation.inputs import open_text_for
-from uniter.inference.generation import GREEDY, Decoding, generate_texts
+from uniter.inference.generation import generate_texts
 from uniter.inference.runner import Runner, naming
-from uniter.inference.text_metrics import nli_metrics as nli_metrics
-from uniter.inference.text_metrics import text_metrics as text_metrics
+from uniter.outputs import staged_text
 from uniter.terminal import ProgressBar
 from uniter_data import (
     CaptionDataset,
@@ -27,7 +27,6 @@ from uniter_data import (
 )
 from uniter_data.datasets.generation.prefix import prefix_row
 from uniter_data.datasets.generation.text_pairs import TextPairs
-from uniter_data.storage.staging import staged_file
 
 _PROMPTS_AT_ONCE = 512
 
@@ -47,7 +46,7 @@ class Prompts:
 
 
 def caption_prompts(runner: Runner, txt_db: Path, shuffled: bool = False) -> Prompts:
-    """One for each image, with all of its captions. If `shuffled`, it is shown another image."""
+    """Make a prompt of each image, with its captions as references. `shuffled` swaps images."""
     dataset = CaptionDataset(open_text_for(runner.restored, txt_db), _img_db(runner))
     by_image = np.argsort(dataset.image_of, kind="stable")
     captions = np.split(by_image, np.bincount(dataset.image_of).cumsum()[:-1])
@@ -56,14 +55,15 @@ def caption_prompts(runner: Runner, txt_db: Path, shuffled: bool = False) -> Pro
 
     def reference(index: int) -> str:
         record = dataset.txt_db[dataset.caption_id(index)]
-        return record.get("raw") or runner.vocabulary.encoder.backend.decode(record["input_ids"])
+        return record.get("raw") or runner.vocabulary.decode(
+            record["input_ids"], with_special=False
+        )
 
     def get(image: int) -> Prompt:
         shown = int(dataset.other_images(captions[image][:1], 0)[0]) if shuffled else image
         row = prefix_row((), [runner.vocabulary.cls], dataset.image(shown))
-        return Prompt(
-            row, {"image": dataset.image_keys[image]}, list(map(reference, captions[image]))
-        )
+        references = list(map(reference, captions[image]))
+        return Prompt(row, {"image": dataset.image_keys[image]}, references)
 
     return Prompts(len(captions), get)
 
@@ -97,23 +97,20 @@ def text_prompts(runner: Runner, task: str, path: Path, options: Mapping[str, An
 
 
 def generate_all(
-    runner: Runner,
-    prompts: Prompts,
-    output: Path | None,
-    max_new_tokens: int,
-    how: Decoding = GREEDY,
+    runner: Runner, prompts: Prompts, output: Path | None, how: Decoding
 ) -> list[tuple[str, list[str]]]:
-    """Each generated text with its references, also written to `output` if there is one."""
+    """Return each generated text, with its references as the tokenizer spells them.
+
+    A model can write no other case or spacing. `output` gets the references as they were given.
+    """
     results: list[tuple[str, list[str]]] = []
-    with ExitStack() as stack:
-        bar = stack.enter_context(ProgressBar("generating", prompts.count))
-        path = stack.enter_context(staged_file(output)) if output else None
-        file = stack.enter_context(path.open("w", encoding="utf-8")) if path else None
+    lines = staged_text(output) if output else nullcontext()
+    with ProgressBar("generating", prompts.count) as bar, lines as file:
         for chunk in partition_all(_PROMPTS_AT_ONCE, map(prompts.get, range(prompts.count))):
             rows = [prompt.row for prompt in chunk]
-            texts = generate_texts(runner, rows, max_new_tokens, how, len(results))
+            texts = generate_texts(runner, rows, how, len(results))
             for prompt, text in zip(chunk, texts):
-                results.append((text, prompt.references))
+                results.append((text, list(map(runner.vocabulary.respelt, prompt.references))))
                 if file is not None:
                     line = prompt.fields | {"generated": text, "references": prompt.references}
                     file.write(json.dumps(line, ensure_ascii=False) + "\n")

@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,18 +14,29 @@ import torch
 from toolz import partition_all
 
 from uniter.checkpoints.restore import restore_model, vocabulary_for
+from uniter.config.commands import MAX_NEW_TOKENS, Decoding
 from uniter.evaluation.inputs import open_images_for
-from uniter.execution.device import Compute
+from uniter.evaluation.zero_shot import predicting_task
 from uniter.inference.downstream import DownstreamCalls
-from uniter.inference.generation import MAX_NEW_TOKENS, Box, Decoding, generate_texts, prompt_row
+from uniter.inference.generation import Box, generate_texts, prompt_row
 from uniter.inference.images import ImageFinder, ImageLike
-from uniter.inference.results import Attention, Prediction
+from uniter.inference.results import Prediction
 from uniter.inference.runner import Runner, Sentence, naming
-from uniter.inference.scoring import fill_masks, score_sentences
-from uniter.inference.states import embeddings, match_probabilities, word_region_weights
-from uniter_data import Batch, InputError
+from uniter.inference.scoring import (
+    attentions,
+    embeddings,
+    fill_masks,
+    match_probabilities,
+    score_sentences,
+)
+from uniter.runtime.device import compute_on
+from uniter.tasks.downstream.base import read_outputs
+from uniter.tasks.downstream.promptable import PromptableTask
+from uniter_data import Batch, InputError, Row
+from uniter_data.datasets.base import CLS_ONLY
 
 Texts = str | Sequence[str]
+Columns = Mapping[str, Any]  # for the braces of a prompt
 Images = ImageLike | Sequence[ImageLike]
 SENTENCES_AT_ONCE = 128
 
@@ -38,26 +51,27 @@ def load(
     region_options: Mapping[str, Any] | None = None,
     plugins: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     answers: str | os.PathLike[str] | None = None,
+    precision: str = "fp32",
 ) -> "Model":
     """Open a run folder, a checkpoint's folder, a Hugging Face Hub id, or a UNITER .pt file.
 
     A .pt file needs its `model_config`. With `img_db`, images can be named by their keys.
     The head of a task of your own needs its file among the `plugins`. `answers` is
-    ans2label.json, for a VQA model that lacks it.
+    ans2label.json, for a VQA model that lacks it. `precision` is as in a training config.
     """
     files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     restored = restore_model(checkpoint, os.fspath(model_config) if model_config else None, files)
     if answers is not None:
         restored.predicting_task(options={"answers": answers})
     vocabulary = vocabulary_for(restored, tokenizer)
-    compute = Compute(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    compute = compute_on(device, precision)
     restored.model.to(compute.device)
     stored = (
         open_images_for(restored, Path(img_db), region_options)
         if img_db and restored.sees_regions
         else None
     )
-    images = ImageFinder(restored, stored, compute.device)
+    images = ImageFinder(restored, stored, compute)
     return Model(Runner(restored, vocabulary, images, compute, batch_size))
 
 
@@ -73,68 +87,73 @@ class Model(DownstreamCalls):
 
     def fill_mask(self, texts: Texts, images: Images = None, top_k: int = 5) -> Any:
         """For each [MASK] of a text, a list of `Guess`, best first."""
-        return self._each(
-            texts, images, lambda s, _: fill_masks(self.runner, s, top_k), with_masks=True
-        )
+        encode = partial(self.runner.sentence, with_masks=True)
+        return self._each(texts, images, partial(fill_masks, top_k=top_k), encode=encode)
 
     def score(self, texts: Texts, images: Images = None, method: str = "token") -> Any:
         """A `Score`: the pseudo-log-likelihood by `token` or `word-l2r`."""
-        return self._each(texts, images, lambda s, _: score_sentences(self.runner, s, method))
+        return self._each(texts, images, partial(score_sentences, method=method))
 
     def match(self, texts: Texts, images: Images) -> Any:
         """The ITM head's probability that the text describes the image."""
         self.runner.restored.require("itm_output", "Use a checkpoint that was trained with itm.")
-        return self._each(
-            texts, images, lambda s, _: match_probabilities(self.runner, s), needs_image=True
-        )
+        return self._each(texts, images, match_probabilities, needs_image=True)
 
-    def predict(self, texts: Texts, images: Images = None, task: str | None = None) -> Any:
-        """A `Prediction`, as a line of `uniter predict`. Long text is cut as it is there."""
-        chosen = self.runner.restored.predicting_task(task)
-        if chosen.python_call != "predict":
-            raise InputError(f"The task {chosen.name} has a call of its own: {chosen.python_call}.")
+    def predict(
+        self,
+        texts: Texts | Columns | Sequence[Columns] = "",
+        images: Images = None,
+        task: str | None = None,
+        prompt: str | None = None,
+        labels: Sequence[str] | None = None,
+        label_words: Mapping[str, str] | None = None,
+    ) -> Any:
+        """A `Prediction`, as a line of `uniter predict`. Long text is cut as it is there.
+
+        A `prompt` with `labels` needs no fine-tuning. A dict in place of a text fills its braces.
+        """
+        asked = {"prompt": prompt, "labels": labels, "label_words": label_words}
+        chosen = predicting_task(self.runner.restored, task, asked)
+        if chosen.traits.python_call != "predict":
+            raise InputError(
+                f"The task {chosen.name} has a call of its own: {chosen.traits.python_call}."
+            )
         needs_image = chosen.needs_regions(chosen.head_settings)
 
         def read(batch: Batch) -> list[Prediction]:
-            outputs = chosen.read_outputs(self.network, batch)
+            outputs = read_outputs(chosen, self.network, batch)
             rows = zip(*outputs.values())
             return [Prediction(chosen.prediction(dict(zip(outputs, row)))) for row in rows]
 
-        def run(sentences: list[Sentence], _: Sequence[ImageLike]) -> list[Prediction]:
-            rows = [
-                chosen.row(self.runner.framed(s.ids), s.regions if needs_image else None)
-                for s in sentences
-            ]
-            return self.runner.map_rows(rows, read)
+        is_free, asking = chosen.traits.takes_any_row, None
+        encode = partial(self.runner.sentence, cuts=True, may_be_empty=is_free)
+        if isinstance(chosen, PromptableTask) and chosen.has_prompt:
+            asking = chosen.read_prompt(self.runner.vocabulary)
+            encode = partial(self.runner.prompted, asking)
 
-        return self._each(texts, images, run, needs_image=needs_image, cuts=True)
+        def rows_of(sentence: Sentence) -> list[Row]:
+            regions = sentence.regions if needs_image else None
+            row = Row(self.runner.framed(sentence.ids), regions, CLS_ONLY)
+            return asking.rows(sentence.ids, row) if asking else [row]
+
+        def run(runner: Runner, sentences: list[Sentence]) -> list[Prediction]:
+            return runner.map_examples(list(map(rows_of, sentences)), read)
+
+        # A row may lack its image, but a call that gives none at all has forgotten them.
+        is_needed = needs_image and not (is_free and images is not None)
+        return self._each(texts, images, run, is_needed, encode)
 
     def ask(self, questions: Texts, images: Images = None) -> Any:
         """A `Prediction` of a VQA model: its `answer`, and the likeliest ones' `probabilities`."""
         return self.predict(questions, images, "vqa")
 
     def embed(self, texts: Texts, images: Images = None) -> Any:
-        """An `Embedding`: the last layer's token and region vectors, and the pooled one."""
-        return self._each(texts, images, lambda s, _: embeddings(self.runner, s))
+        """An `Embedding`: the last layer's token and region vectors, with `mean` and `pooled`."""
+        return self._each(texts, images, embeddings)
 
     def attention(self, texts: Texts, images: Images, layer: int = -1) -> Any:
         """An `Attention`: one layer's word-to-region weights."""
-
-        def run(sentences: list[Sentence], of_images: Sequence[ImageLike]) -> list[Attention]:
-            return [
-                Attention(
-                    list(map(self.runner.vocabulary.token, sentence.ids)),
-                    sentence.regions.boxes[:, :4].astype("f4"),
-                    weights,
-                    self.runner.images.photograph(image),
-                )
-                for sentence, image, weights in zip(
-                    sentences, of_images, word_region_weights(self.runner, sentences, layer)
-                )
-                if sentence.regions is not None
-            ]
-
-        return self._each(texts, images, run, needs_image=True)
+        return self._each(texts, images, partial(attentions, layer=layer), needs_image=True)
 
     def generate(
         self,
@@ -150,7 +169,7 @@ class Model(DownstreamCalls):
         It is greedy, unless given `beams` and `length_penalty`, or to sample `temperature`,
         `top_k`, `top_p` and `seed`.
         """
-        how = Decoding(**decoding)
+        how = Decoding(max_new_tokens=max_new_tokens, **decoding)
         is_one_box = boxes is not None and len(boxes) > 0 and isinstance(boxes[0], Real)
         inputs, is_single = _paired(texts, images, np.asarray(boxes) if is_one_box else boxes)
         generated: list[str] = []
@@ -161,18 +180,18 @@ class Model(DownstreamCalls):
                     prompts.append(prompt_row(self.runner, text, image, box, begin_token))
             if len({tuple(row.extras) for row in prompts}) > 1:
                 raise InputError("Give a box for every image, or for none.")
-            generated += generate_texts(self.runner, prompts, max_new_tokens, how, len(generated))
+            generated += generate_texts(self.runner, prompts, how, len(generated))
         return generated[0] if is_single else generated
 
     def _each(
         self,
-        texts: Texts,
+        texts: Any,
         images: Images,
-        run: Callable[[list[Sentence], Sequence[ImageLike]], Sequence[Any]],
-        with_masks: bool = False,
+        run: Callable[[Runner, list[Sentence]], Sequence[Any]],
         needs_image: bool = False,
-        cuts: bool = False,
+        encode: Callable[[Any, ImageLike], Sentence] | None = None,
     ) -> Any:
+        """Pair texts with images, and `run` them in chunks. `encode` makes each a Sentence."""
         inputs, is_single = _paired(texts, images)
         if not self.runner.restored.sees_regions and any(image is not None for _, image in inputs):
             warnings.warn("This model was trained on text alone, and ignores images.", stacklevel=3)
@@ -181,15 +200,16 @@ class Model(DownstreamCalls):
             sentences = []
             for number, (text, image) in enumerate(chunk, len(results) + 1):
                 with naming(f"Input {number}"):
-                    sentences.append(self.runner.sentence(text, image, with_masks, cuts))
-                    if needs_image and sentences[-1].regions is None:
+                    sentence = (encode or self.runner.sentence)(text, image)
+                    if needs_image and sentence.regions is None:
                         raise InputError("this needs an image, and a model trained with images.")
-            results += run(sentences, [image for _, image in chunk])
+                sentences.append(replace(sentence, image=image))
+            results += run(self.runner, sentences)
         return results[0] if is_single else results
 
 
 def _paired(*columns: Any) -> tuple[list[tuple], bool]:
-    """The columns zipped, single values repeated, and whether all of them were single."""
+    """Zip the columns, repeating any single value. Also return whether all were single values."""
     lists = [
         list(c) if isinstance(c, Sequence) and not isinstance(c, str) else None for c in columns
     ]
@@ -197,6 +217,5 @@ def _paired(*columns: Any) -> tuple[list[tuple], bool]:
     if len(lengths) > 1:
         raise InputError(f"The lists have different lengths, {sorted(lengths)}. Pair them up.")
     count = next(iter(lengths), 1)
-    return list(
-        zip(*([c] * count if v is None else v for c, v in zip(columns, lists)))
-    ), not lengths
+    repeated = ([c] * count if v is None else v for c, v in zip(columns, lists))
+    return list(zip(*repeated)), not lengths

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from uniter.reports.attention import attention_picture, box_picture
+from uniter_data import InputError
 
 
 class Prediction(dict[str, Any]):
@@ -65,7 +66,22 @@ class Score:
 class Embedding:
     tokens: np.ndarray  # (L, H), with CLS and SEP
     regions: np.ndarray  # (R, H)
-    pooled: np.ndarray  # (H,)
+    pooler_output: np.ndarray | None = field(repr=False)  # None where the pooler is untrained
+
+    @property
+    def mean(self) -> np.ndarray:
+        """(H,): over the words, or over the regions if there are no words."""
+        words = self.tokens[1:-1]
+        return (words if len(words) else self.regions).mean(0)
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """(H,)."""
+        if self.pooler_output is None:
+            raise InputError(
+                "Only itm and fine-tuning train the pooler, and neither has. Use .mean."
+            )
+        return self.pooler_output
 
 
 @dataclass

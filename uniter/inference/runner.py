@@ -1,23 +1,24 @@
 """Encoding users' sentences, and running any number of rows under a token budget."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from uniter.checkpoints.restore import RestoredModel
-from uniter.engines.base import Engine
-from uniter.execution.device import Compute
-from uniter.execution.limits import ModelLimits
-from uniter.execution.loader import to_device
-from uniter.execution.loop import Loop, Reading
+from uniter.distributed.base import Engine
 from uniter.inference.images import ImageFinder, ImageLike
+from uniter.runtime.device import Compute
+from uniter.runtime.limits import ModelLimits
+from uniter.runtime.loader import to_device
+from uniter.runtime.loop import EvalJob, Loop
 from uniter_data import Batch, InputError, Regions, Row, RowDataset, Vocabulary
-from uniter_data.files.tables import as_text
+from uniter_data.datasets.downstream.prompts import TEXT, Prompt
+from uniter_data.readers.columns import as_text
 from uniter_model import UniterForPretraining
 
 T = TypeVar("T")
@@ -28,11 +29,17 @@ class Sentence:
     ids: list[int]  # without CLS and SEP
     words: list[int]  # for each token, the number of its word
     regions: Regions | None
+    image: ImageLike = None  # as it was given in Python, for pictures of the results
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """(R, 4): x1, y1, x2, y2 as fractions of the image."""
+        return np.zeros((0, 4)) if self.regions is None else self.regions.boxes[:, :4]
 
 
 @contextmanager
 def naming(where: str) -> Iterator[None]:
-    """Says in a message which input was at fault."""
+    """Put `where` before the message of any InputError that the block raises."""
     try:
         yield
     except InputError as error:
@@ -48,26 +55,44 @@ class Runner:
     batch_size: int
 
     def sentence(
-        self, text: str, image: ImageLike, with_masks: bool = False, cuts: bool = False
+        self,
+        text: str,
+        image: ImageLike | Sequence[ImageLike],
+        with_masks: bool = False,
+        cuts: bool = False,
+        may_be_empty: bool = False,
     ) -> Sentence:
-        """Unless `with_masks`, a mask token in `text` is only characters. It `cuts` long text."""
-        if not as_text(text):
+        """Tokenize a text, and find its image's regions.
+
+        [MASK] is the mask token only `with_masks`. Text that is too long is refused, unless `cuts`.
+        """
+        if isinstance(text, Mapping):
+            raise InputError("a dict fills the braces of a prompt, and there is none. Pass a text.")
+        if not (as_text(text) or may_be_empty):
             raise InputError("the sentence is empty. Write one, or remove the line.")
-        parts = [as_text(text)]
+        parts, encoder = [as_text(text)], self.vocabulary.encoder
         if with_masks:
             own = re.escape(self.vocabulary.token(self.vocabulary.mask))
             parts = re.split(rf"\s*(?:\[MASK\]|{own})", parts[0], flags=re.I)
             if len(parts) == 1:
                 raise InputError("the sentence has no [MASK]. Put one where a word should go.")
-        ids, words = self.vocabulary.encoder.with_words(parts[0])
+        ids, words = encoder.with_words(parts[0])
         for part in parts[1:]:
-            ids += [self.vocabulary.mask, *self.vocabulary.encoder([part])[0]]
-        if not ids:
+            ids += [self.vocabulary.mask, *encoder.after_a_word(part)]
+        if not (ids or may_be_empty):
             raise InputError("the sentence has no tokens. Write one, or remove the line.")
         if cuts:
             ids = ids[: self.restored.model.config.max_position_embeddings - 2]
         self.check(Row(self.framed(ids)))
         return Sentence(ids, words, self.images.regions(image))
+
+    def prompted(
+        self, prompt: Prompt, text: str | Mapping[str, Any], image: ImageLike | Sequence[ImageLike]
+    ) -> Sentence:
+        """Fill a prompt with a text, or with a dict of its columns."""
+        fields = text if isinstance(text, Mapping) else {TEXT: text}
+        ids, _ = prompt.filled(fields, self.restored.model.config.max_position_embeddings)
+        return Sentence(ids, [], self.images.regions(image))
 
     def check(self, row: Row) -> None:
         if problem := ModelLimits.of(self.restored.model).row_problem(row):
@@ -78,25 +103,32 @@ class Runner:
 
     def map_rows(self, rows: Sequence[Row], run: Callable[[Batch], Sequence[T]]) -> list[T]:
         """`run` gives a result for each row of a batch; they come back in the order of `rows`."""
-        reading = Reading(_Listed(rows), self.restored.model, lambda _, batch: run(batch))
+        return self.map_examples([[row] for row in rows], run)
+
+    def map_examples(
+        self, examples: Sequence[Sequence[Row]], run: Callable[[Batch], Sequence[T]]
+    ) -> list[T]:
+        """The same, where each result comes from several rows, which stay in one batch."""
+        job = EvalJob(_Listed(examples), self.restored.model, lambda _, batch: run(batch))
         loop = Loop(Engine(), self.compute, self.batch_size, pin=False)
-        return loop.whole([reading])[0].each()
+        return loop.whole([job])[0].each()
 
     def run_batch(self, batch: Batch, run: Callable[[UniterForPretraining, Batch], T]) -> T:
-        """For rows that must stay together."""
+        """Run one batch as it is, for rows that must stay together."""
         with torch.no_grad(), self.compute.autocast():
             return run(self.restored.model, to_device(batch, self.compute.device))
 
 
 class _Listed(RowDataset):
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows = rows
+    def __init__(self, examples: Sequence[Sequence[Row]]) -> None:
+        self._examples = examples
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._examples)
 
     def sizes(self, seed: int) -> np.ndarray:
-        return np.array([len(row.input_ids) + len(row.regions or ()) for row in self._rows], int)
+        lens = ([len(r.input_ids) + len(r.regions or ()) for r in rows] for rows in self._examples)
+        return np.array(list(map(sum, lens)), int)
 
-    def row(self, index: int, seed: int) -> Row:
-        return self._rows[index]
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        return [row for index in indices.tolist() for row in self._examples[index]]

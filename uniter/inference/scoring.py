@@ -1,22 +1,28 @@
-"""Pseudo-log-likelihood, and guesses at masks."""
+"""What a model computes from sentences: scores, guesses at masks, vectors and attention."""
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
+from uniter.checkpoints.restore import POOLER
 from uniter.evaluation.token_scores import score_batch
-from uniter.inference.results import Guess, Score
+from uniter.inference.results import Attention, Embedding, Guess, Score
 from uniter.inference.runner import Runner, Sentence
 from uniter_data import Batch, InputError, Row
+from uniter_model.encoder import Layer
+from uniter_model.kernels.attention import attention_weights
+from uniter_model.pretraining import match_scores
 
 METHODS = ("token", "word-l2r")
 
 
 def score_sentences(runner: Runner, sentences: Sequence[Sentence], method: str) -> list[Score]:
-    """`token` masks one token at a time (Salazar et al. 2020).
+    """Compute each sentence's pseudo-log-likelihood.
 
-    `word-l2r` also masks the later pieces of its word (Kauf and Ivanova 2023).
+    `token` masks one token at a time (Salazar et al. 2020), and `word-l2r` also masks the later
+    pieces of its word (Kauf and Ivanova 2023).
     """
     if method not in METHODS:
         raise InputError(f"The method {method!r} is unknown. Choose from: {', '.join(METHODS)}.")
@@ -33,14 +39,14 @@ def score_sentences(runner: Runner, sentences: Sequence[Sentence], method: str) 
     scores = []
     for sentence in sentences:
         own = list(islice(log_probs, len(sentence.ids)))
-        scores.append(Score(list(map(runner.vocabulary.token, sentence.ids)), own, sum(own)))
+        scores.append(Score(runner.vocabulary.shown(sentence.ids), own, sum(own)))
     return scores
 
 
 def fill_masks(
     runner: Runner, sentences: Sequence[Sentence], top_k: int
 ) -> list[list[list[Guess]]]:
-    """For each sentence, for each of its masks, the likeliest tokens."""
+    """Return the likeliest tokens for each mask of each sentence."""
     _require_mlm(runner)
     model, vocabulary = runner.restored.model, runner.vocabulary
 
@@ -48,7 +54,10 @@ def fill_masks(
         probabilities = model(batch, "mlm", compute_loss=False).float().softmax(1)
         top = probabilities.topk(min(top_k, probabilities.size(1)))
         guesses = (
-            [Guess(vocabulary.token(id_), id_, probability) for probability, id_ in zip(*of_mask)]
+            [
+                Guess(vocabulary.shown([id_])[0], id_, probability)
+                for probability, id_ in zip(*of_mask)
+            ]
             for of_mask in zip(top.values.tolist(), top.indices.tolist())
         )
         return [list(islice(guesses, count)) for count in batch["masks"].tolist()]
@@ -64,8 +73,51 @@ def fill_masks(
 
 
 def _require_mlm(runner: Runner) -> None:
-    runner.restored.require("cls.predictions", "Use a checkpoint that was trained with mlm.")
+    runner.restored.require_masks()
     if runner.vocabulary.mask < 0:
         raise InputError(
             f"The tokenizer {runner.vocabulary.name} has no mask token. Use `generate`."
         )
+
+
+def match_probabilities(runner: Runner, sentences: Sequence[Sentence]) -> list[float]:
+    model = runner.restored.model
+    rows = [Row(runner.framed(s.ids), s.regions, np.array([0])) for s in sentences]
+    return runner.map_rows(
+        rows, lambda batch: match_scores(model, batch)[0].softmax(1)[:, 1].tolist()
+    )
+
+
+def embeddings(runner: Runner, sentences: Sequence[Sentence]) -> list[Embedding]:
+    uniter = runner.restored.model.uniter
+    has_pooler = POOLER not in runner.restored.description.untrained
+
+    def run(batch: Batch) -> list[Embedding]:
+        rows, embedded = uniter.encode(batch).float().split(batch["row_lens"].tolist()), []
+        for row, text in zip(rows, batch["txt_lens"].tolist()):
+            pooled = uniter.pooler(row[:1])[0].float().cpu().numpy() if has_pooler else None
+            embedded.append(Embedding(row[:text].cpu().numpy(), row[text:].cpu().numpy(), pooled))
+        return embedded
+
+    return runner.map_rows([Row(runner.framed(s.ids), s.regions) for s in sentences], run)
+
+
+def attentions(runner: Runner, sentences: Sequence[Sentence], layer: int) -> list[Attention]:
+    """Return one layer's attention from words to regions, averaged over the heads: (tokens, R)."""
+    uniter = runner.restored.model.uniter
+    attention = cast(Layer, uniter.encoder.layer[layer]).attention
+
+    def run(batch: Batch) -> list[np.ndarray]:
+        hidden, layout = uniter.embed(batch)
+        for earlier in uniter.encoder.layer[:layer]:
+            hidden = earlier(hidden, layout)
+        query, key, _, bias = attention.self.attention_inputs(attention.norm(hidden), layout)
+        weights = attention_weights(query, key, bias).mean(1).float().cpu().numpy()
+        lens = zip(batch["txt_lens"].tolist(), batch["row_lens"].tolist())
+        return [row[1 : text - 1, text:end] for row, (text, end) in zip(weights, lens)]
+
+    rows, shown = [Row(runner.framed(s.ids), s.regions) for s in sentences], runner.vocabulary.shown
+    return [
+        Attention(shown(s.ids), s.boxes.astype("f4"), weights, runner.images.photograph(s.image))
+        for s, weights in zip(sentences, runner.map_rows(rows, run))
+    ]

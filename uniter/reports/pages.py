@@ -1,4 +1,4 @@
-"""Rendering templates, with all text escaped."""
+"""HTML pages, with all text escaped and no local folder named, and their pictures and charts."""
 
 import base64
 import io
@@ -9,27 +9,22 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from uniter.outputs import staged_text
+from uniter.privacy import without_folders
 from uniter.terminal import printable
-from uniter_data.storage.staging import staged_file
-
-REPORT = "report.html"
 
 
-def write_page(folder: Path, template: str, **values: Any) -> None:
-    write_page_as(folder / REPORT, template, values)
-
-
-def write_page_as(file: Path, template: str, values: dict[str, Any]) -> None:
+def write_page(file: Path, template: str, **values: Any) -> None:
     environment = Environment(
         loader=PackageLoader("uniter.reports", ""),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(without_folders(value)) if type(value) is str else value,
     )
-    with staged_file(file) as path:
-        path.write_text(environment.get_template(template).render(values), encoding="utf-8")
+    with staged_text(file) as page:
+        page.write(environment.get_template(template).render(values))
 
 
 def data_url(kind: str, content: bytes) -> str:

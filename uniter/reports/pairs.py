@@ -8,17 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from uniter.reports.pages import box_percentages, thumbnail_url, write_page_as
+from uniter.outputs import claim_file
+from uniter.reports.pages import box_percentages, thumbnail_url, write_page
 from uniter_data import DetectFeatLmdb, InputError, TxtTokLmdb
-from uniter_data.files.lines import Broken
-from uniter_data.prepare.image_keys import KeyMatcher
+from uniter_data.datasets.pretraining.masking import IGNORED
+from uniter_data.datasets.pretraining.mlm import MaskedCaptions
 from uniter_data.prepare.photograph_inputs import stored_photographs
-from uniter_data.prepare.photographs import read_photograph
-from uniter_data.prepare.sources import image_files
+from uniter_data.readers.archives import image_files
+from uniter_data.readers.decoding import read_photograph
+from uniter_data.readers.image_keys import KeyMatcher
+from uniter_data.readers.records import Broken
 from uniter_data.storage.origins import Origin, read_origins
+from uniter_data.storage.text_db import keys_of
 
 _TITLE = "Captions and their images"
 _CARDS, _SHOWN_BOXES, _THUMBNAIL = 24, 20, 400
+Masked = Sequence[tuple[str, MaskedCaptions]]  # datasets that mask words, with their names
 
 
 @dataclass(frozen=True)
@@ -27,50 +32,47 @@ class PairsReport:
     image_dir: Path | None = None  # by default, photographs are sought where they were read
 
     def __post_init__(self) -> None:
-        if self.image_dir and not self.image_dir.is_dir():
-            raise InputError(f"--image_dir {self.image_dir} is not a folder. Check the path.")
-        if self.path.exists() and not self._is_ours():
-            raise InputError(f"{self.path} exists, and is not such a report. Name a new file.")
-
-    def _is_ours(self) -> bool:
-        if not self.path.is_file():
-            return False
-        with self.path.open("rb") as file:
-            return f"<title>{_TITLE}</title>".encode() in file.read(1000)
+        check_image_dir(self.image_dir)
+        claim_file(self.path, "check")
 
     def write(
         self,
         databases: Sequence[tuple[TxtTokLmdb | None, DetectFeatLmdb | None]],
         notes: Sequence[str],
+        masked: Masked = (),
     ) -> None:
         sections = {}
         for txt_db, img_db in databases:
             paths = (txt_db and txt_db.db_dir, img_db and img_db.img_dir)
             heading = " with ".join(str(path) for path in paths if path)
             if heading and heading not in sections:
-                sections[heading] = self._cards(txt_db, img_db)
+                sections[heading] = _cards(txt_db, img_db, self.image_dir)
+                for name, dataset in masked:
+                    if txt_db and dataset.txt_db.db_dir == txt_db.db_dir:
+                        _add_masks(sections[heading], name, dataset)
         lacks_photographs = any(
             card["boxes"] and not card["photo"] for cards in sections.values() for card in cards
         )
         values = {"sections": sections, "notes": notes, "lacks_photographs": lacks_photographs}
-        write_page_as(
-            self.path, "pairs.html", {"title": _TITLE, "most_boxes": _SHOWN_BOXES} | values
-        )
-
-    def _cards(self, txt_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None) -> list[dict]:
-        """From first to last, as a shift may begin anywhere."""
-        names = txt_db.caption_ids if txt_db else list(img_db or ())
-        return image_cards(txt_db, img_db, [names[n] for n in _places(len(names))], self.image_dir)
+        write_page(self.path, "pairs.html", title=_TITLE, most_boxes=_SHOWN_BOXES, **values)
 
 
-def image_cards(
-    txt_db: TxtTokLmdb | None,
-    img_db: DetectFeatLmdb | None,
-    names: Sequence[str],
-    image_dir: Path | None,
+def check_image_dir(image_dir: Path | None) -> None:
+    if image_dir and not image_dir.is_dir():
+        raise InputError(f"--image_dir {image_dir} is not a folder. Check the path.")
+
+
+def _cards(
+    txt_db: TxtTokLmdb | None, img_db: DetectFeatLmdb | None, image_dir: Path | None
 ) -> list[dict[str, Any]]:
-    """For a page: these captions, or without `txt_db` these images, with photographs and boxes."""
-    cards = [{"boxes": [], "photo": None, "regions": None, **_text(txt_db, name)} for name in names]
+    """Sample captions, or without `txt_db` images, evenly: a wrong pairing may begin anywhere."""
+    every = txt_db.caption_ids if txt_db else list(img_db or ())
+    places = np.linspace(0, len(every) - 1, min(len(every), _CARDS)).round().astype(int)
+    names = [every[place] for place in places.tolist()]
+    cards = [
+        {"boxes": [], "masks": [], "photo": None, "regions": None, **_text(txt_db, name)}
+        for name in names
+    ]
     if img_db is not None:
         photos = dict(photo_thumbnails(img_db, {c["image"]: c["image"] for c in cards}, image_dir))
         for card in cards:
@@ -81,6 +83,19 @@ def image_cards(
     return cards
 
 
+def _add_masks(cards: list[dict[str, Any]], name: str, dataset: MaskedCaptions) -> None:
+    """Give each card its caption's pieces as the model reads them, each with any true token."""
+    by_id, vocabulary = {card["id"]: card for card in cards}, dataset.txt_db.vocabulary
+    for index, id_ in enumerate(dataset.txt_db.caption_ids):
+        if id_ in by_id:
+            with suppress(InputError):  # the card says that it is damaged
+                tokens = np.array(dataset.tokens(index), np.int64)
+                ids, labels = dataset.masked(tokens, np.array([len(tokens)]), np.array([index]), 0)
+                true, read = vocabulary.pieces(tokens.tolist()), vocabulary.shown(ids.tolist())
+                pieces = zip(true, read, (labels != IGNORED).tolist())
+                by_id[id_]["masks"].append((name, list(pieces)))
+
+
 def _text(txt_db: TxtTokLmdb | None, name: str) -> dict[str, Any]:
     if txt_db is None:
         return {"id": None, "text": "", "image": name}
@@ -88,14 +103,13 @@ def _text(txt_db: TxtTokLmdb | None, name: str) -> dict[str, Any]:
         record, text = txt_db[name], txt_db.text(name)
     except (InputError, TypeError):
         record, text = {}, "(damaged)"
-    image = record.get("img_fname", "")
-    return {"id": name, "text": text, "image": str(image[0] if isinstance(image, list) else image)}
+    return {"id": name, "text": text, "image": next(iter(keys_of(record.get("img_fname"))), "")}
 
 
 def photo_thumbnails(
     img_db: DetectFeatLmdb, keys: Mapping[str, str], image_dir: Path | None
 ) -> Iterator[tuple[str, str]]:
-    """`keys` gives each one's file name, to seek under `image_dir`."""
+    """Yield image keys with their thumbnails. `keys` maps each to its name under `image_dir`."""
     origins = {key: origin for key, origin in read_origins(img_db.img_dir) if key in keys}
     if image_dir:
         names = (name for name in image_files(image_dir) if not name.endswith(".npz"))
@@ -108,7 +122,3 @@ def photo_thumbnails(
         picture = read_photograph(key, _THUMBNAIL, content)
         if not isinstance(picture, Broken):
             yield key, thumbnail_url(picture, _THUMBNAIL)
-
-
-def _places(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _CARDS)).round().astype(int).tolist()

@@ -1,1 +1,1 @@
-"""Pretraining: data streams, updates, logs and the run folder."""
+"""`pretrain` and `finetune`: their data, the update, the loop and the run folder."""

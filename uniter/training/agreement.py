@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from uniter.engines.base import Engine
-from uniter.execution.loader import LoadedBatch
+from uniter.distributed.base import Engine
+from uniter.runtime.loader import LoadedBatch
 from uniter.tasks.base import Task
 
 _MOST_COUNTS = 14

@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from uniter.config.files import Source, load_config
-from uniter.engines.base import Engine
-from uniter.engines.launch import connect
+import torch._dynamo  # noqa: F401 (an optimizer would import it, and so keep the first model alive)
+
+from uniter.config.files import ConfigSource, load_config
+from uniter.distributed.base import Engine
+from uniter.distributed.launch import connect
 from uniter.errors import RunStopped, memory_failures
 from uniter.runs import Run
 from uniter.training import finetune as finetuning
@@ -19,29 +21,29 @@ from uniter.training.trainer import Trainer
 from uniter_data import InputError
 
 
-def pretrain(config: Source = None, **keys: Any) -> Run:
+def pretrain(config: ConfigSource = None, **keys: Any) -> Run:
     """Train or continue a run. `keys` outrank `config`: a file, a recipe's name or a dict."""
     return _train(config, keys, load_config, pretraining.pretrain)
 
 
-def finetune(config: Source = None, **keys: Any) -> Run:
+def finetune(config: ConfigSource = None, **keys: Any) -> Run:
     """As `pretrain`, with the keys of `uniter finetune`. `checkpoint` may be a `Run`."""
-    if "epochs" in keys:
-        keys["num_train_epochs"] = keys.pop("epochs")
-
-    def load(source: Source, overrides: Mapping[str, Any]) -> Any:
-        return finetuning.load_finetuning_config(source, overrides, _engine().world_size)
-
-    return _train(config, keys, load, finetuning.finetune)
+    return _train(config, keys, finetuning.load_finetuning_config, finetuning.finetune)
 
 
 def _train(
-    source: Source, keys: Mapping[str, Any], load: Callable[..., Any], run: Callable[..., Trainer]
+    source: ConfigSource,
+    keys: Mapping[str, Any],
+    load: Callable[..., Any],
+    run: Callable[..., Trainer],
 ) -> Run:
+    keys = {"num_train_epochs" if name == "epochs" else name: v for name, v in keys.items()}
     file = Path(source) if isinstance(source, str | os.PathLike) else None
     config = load(file or _as_in_a_file(source or {}), _as_in_a_file(keys))
     with memory_failures():
         trainer = run(config, _engine(), file)
+    # Libraries such as matplotlib leave cycles that keep their callers' frames, and so `trainer`.
+    del trainer.model, trainer.stepper, trainer.meter
     if not trainer.is_finished:  # or a loop over seeds would go on to the next
         raise RunStopped(f"{trainer.run} was stopped by a signal. The same call continues it.")
     return _engine().on_main(lambda: Run(trainer.run))

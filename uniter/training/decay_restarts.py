@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from uniter.checkpoints.folder import RECORD, checkpoints_of, damage, step_of
+from uniter.checkpoints.folder import DECAY_START, RECORD, checkpoints_of, damage, step_of
 from uniter.config.schema import TrainingConfig
-from uniter.training.run_folder import DECAY_START, PastRun
+from uniter.training.run_folder import PastRun
 from uniter.training.schedule import branch_step
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map
@@ -25,7 +25,7 @@ def starting_point(past: PastRun, config: TrainingConfig) -> PastRun:
 
 
 def _before_the_decay(past: PastRun, run: Path, start: int) -> PastRun:
-    """Without any such checkpoint, that is the run's beginning."""
+    """Go back to the last checkpoint before the decay, or else to the run's beginning."""
     folders = [folder for folder in checkpoints_of(run) if folder not in past.damaged]
     stable = (f for f in reversed(folders) if step_of(f) <= start and damage(f) is None)
     checkpoint = next(stable, None)

@@ -1,39 +1,54 @@
 """`finetune`: from its keys to a config of the trainer that `pretrain` is."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from uniter.config.files import Source, completed, read_config_values, source_name, validated
+from uniter.checkpoints.folder import RECORD
+from uniter.config.commands import PredictionOptions
+from uniter.config.files import (
+    ConfigSource,
+    completed,
+    given_in,
+    merged,
+    read_config_values,
+    source_name,
+    validated,
+    with_paths_expanded,
+)
 from uniter.config.finetuning import DEFAULT_EPOCHS, PLURALS, FinetuningConfig
 from uniter.config.schema import DatasetConfig
 from uniter.config.task_keys import TaskKeys
-from uniter.engines.base import Engine
-from uniter.evaluation.prediction import PredictionJob, predict
+from uniter.distributed.base import Engine
+from uniter.evaluation.prediction import predict
 from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask
 from uniter.tasks.registry import registered, task_class
 from uniter.terminal import warn
-from uniter.training.data import RunData
 from uniter.training.pretrain import pretrain
+from uniter.training.run_folder import TEST
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
-from uniter_data.batching.plan import plan_batches
 from uniter_data.storage.joined_images import image_folders
+from uniter_data.storage.json_files import read_json_map
 
 _DATASET = "data"  # one name for both splits, so that the report draws them together
-_LENGTHS = {"num_train_epochs", "num_train_steps"}
 _WITHOUT_EFFECT = ("mask_dir",)
 
 
-def load_finetuning_config(
-    source: Source, overrides: Mapping[str, Any], world_size: int = 1
-) -> FinetuningConfig:
-    """With its datasets spelt out, and its epochs as updates."""
+def load_finetuning_config(source: ConfigSource, overrides: Mapping[str, Any]) -> FinetuningConfig:
+    """Read a fine-tuning config, and spell out its datasets."""
+    config = read_finetuning_config(source, overrides)
+    check_test(config)
+    return config
+
+
+def read_finetuning_config(source: ConfigSource, overrides: Mapping[str, Any]) -> FinetuningConfig:
+    """The same, where the data need not exist yet."""
     where = source_name(source)
-    values = _merged(read_config_values(source), overrides)
+    in_file = read_config_values(source)
+    values = with_paths_expanded(_merged(in_file, overrides), where)
     plugins = values.get("plugins") or []
     for plugin in [plugins] if isinstance(plugins, str) else plugins:
         load_plugin(str(plugin))
@@ -41,23 +56,18 @@ def load_finetuning_config(
         raise InputError(
             f"{where} names no task. Pass --task, as in --task classify or --task vqa."
         )
-    values = _with_task_keys(values, name.strip().lower(), where)
+    values = _with_task_keys(values, overrides, name.strip().lower(), where)
     config = validated(values, FinetuningConfig, where)
     _add_datasets(config)
     completed(config, where)
-    if config.num_train_epochs or "valid_steps" not in values:
-        epoch = _updates_in_an_epoch(config, world_size)
-        if config.num_train_epochs:
-            config.num_train_steps = math.ceil(config.num_train_epochs * epoch)
-        if "valid_steps" not in values:
-            config.valid_steps = math.ceil(epoch)
-            config.save_steps = values.get("save_steps") and config.save_steps
-    config.save_steps = config.save_steps or config.valid_steps
+    config.given = given_in(source, in_file, overrides, values)
     return config
 
 
-def _with_task_keys(values: dict[str, Any], name: str, where: str) -> dict[str, Any]:
-    """The task's own keys move into `options`."""
+def _with_task_keys(
+    values: dict[str, Any], flags: Collection[str], name: str, where: str
+) -> dict[str, Any]:
+    """Move the task's own keys into `options`, and add its defaults."""
     task = task_class(name)
     own = task.options.keys() - {f.name for f in fields(FinetuningConfig)}
     for key in {f.name for f in fields(TaskKeys)} & values.keys() - own:
@@ -65,26 +75,21 @@ def _with_task_keys(values: dict[str, Any], name: str, where: str) -> dict[str, 
         raise InputError(f"{where}: {key} is a key of {tasks}, not of {name}. Check --task.")
     if moved := {key: values.pop(key) for key in own if key in values}:
         values["options"] = moved | dict(values.get("options") or {})
+        values["options"] |= {key: value for key, value in moved.items() if key in flags}
     return task.finetuning_keys(values)
 
 
 def _merged(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag outranks the file, also where they give the run's length in different ways."""
-    values: dict[str, Any] = {"num_train_epochs": DEFAULT_EPOCHS}
-    for given in (file, flags):
-        given = {PLURALS.get(name, name): value for name, value in given.items()}
-        if lengths := {name: given.pop(name) for name in _LENGTHS if given.get(name) is not None}:
-            if len(lengths) > 1:
-                raise InputError("Give num_train_epochs or num_train_steps, not both.")
-            values = {name: value for name, value in values.items() if name not in _LENGTHS}
-        values |= {name: value for name, value in given.items() if name not in _LENGTHS} | lengths
+    layers = ({PLURALS.get(name, name): v for name, v in given.items()} for given in (file, flags))
+    values = merged({"num_train_epochs": DEFAULT_EPOCHS}, *layers)
     return {name: value for name, value in values.items() if name not in _WITHOUT_EFFECT}
 
 
 def _add_datasets(config: FinetuningConfig) -> None:
+    config.options = {name: value for name, value in config.options.items() if value is not None}
     options = {"class_weights": config.class_weights, "blind": config.blind or None}
     options = {name: value for name, value in options.items() if value is not None} | config.options
-    images = [] if config.blind else config.train_img_db
+    images = config.train_img_db  # a blind run plans its batches by them
     if not config.train_datasets:
         if not config.train_txt_db:
             raise InputError("There is no training data. Pass --train_txt_db.")
@@ -100,6 +105,10 @@ def _add_datasets(config: FinetuningConfig) -> None:
                 options=options,
             )
         ]
+    elif not _began_with_these_options(config):
+        for entry in (*config.train_datasets, *config.val_datasets):
+            if config.task in entry.tasks:
+                entry.options = entry.options | options
     config.val_img_db = None if config.blind else config.val_img_db or next(iter(images), None)
     config.test_img_db = None if config.blind else config.test_img_db or config.val_img_db
     if config.val_txt_db:
@@ -110,23 +119,24 @@ def _add_datasets(config: FinetuningConfig) -> None:
                 name=_DATASET, db=[config.val_txt_db], img=img, tasks=[config.task], options=options
             ),
         ]
+
+
+def _began_with_these_options(config: FinetuningConfig) -> bool:
+    """A run goes on as it began, also if the task's keys did not reach its datasets then."""
+    if not (record := Path(config.output_dir) / RECORD).is_file():
+        return False
+    recorded = read_json_map(record).get("config", {}).get("train_datasets", ())
+    return [e.get("options", {}) for e in recorded] == [e.options for e in config.train_datasets]
+
+
+def check_test(config: FinetuningConfig) -> None:
+    """Refuse now what would otherwise fail only after the training."""
     tested = [config.test_txt_db, *image_folders(config.test_img_db or "")]
     for path in filter(None, tested if config.test_txt_db else []):
-        if not Path(path).expanduser().is_dir():
+        if not Path(path).is_dir():
             raise InputError(f"The test database {path} is not a folder. Check the path.")
     if config.test_txt_db and not issubclass(task_class(config.task), DownstreamTask):
         raise InputError(f"The task {config.task} predicts nothing. Leave out test_txt_db.")
-
-
-def _updates_in_an_epoch(config: FinetuningConfig, world_size: int) -> float:
-    """The checkpoint is not read: the run may be resumed after that has gone."""
-    data = RunData(replace(config, val_datasets=[]))
-    budget = config.train_batch_size
-    batches = sum(
-        len(plan_batches(p.dataset.sizes(0).clip(max=budget), budget, 0, p.by_count))
-        for p in data.train
-    )
-    return batches / (config.batches_per_update or world_size * config.gradient_accumulation_steps)
 
 
 def finetune(
@@ -136,16 +146,20 @@ def finetune(
     engine = engine or Engine()
     if not config.val_datasets and engine.is_main:
         warn("Without --val_txt_db there is no best checkpoint, and the run stands for its last.")
+    return train_and_test(config, engine, config_file)
+
+
+def train_and_test(config: FinetuningConfig, engine: Engine, config_file: Path | None) -> Trainer:
     trainer = pretrain(config, engine, config_file)
     if config.test_txt_db and trainer.is_finished:
         counts_examples = "val_batch_size" in task_class(config.task).counts_examples
-        job = PredictionJob(
-            checkpoint=trainer.run,
-            txt_db=Path(config.test_txt_db).expanduser(),
-            img_db=Path(config.test_img_db).expanduser() if config.test_img_db else None,
-            output_dir=trainer.run / "test",
+        job = PredictionOptions(
+            checkpoint=str(trainer.run),
+            txt_db=Path(config.test_txt_db),
+            img_db=Path(config.test_img_db) if config.test_img_db else None,
+            output_dir=trainer.run / TEST,
             task=config.task,
-            batch_size=PredictionJob.batch_size if counts_examples else config.val_batch_size,
+            batch_size=PredictionOptions.batch_size if counts_examples else config.val_batch_size,
             n_workers=config.n_workers,
         )
         predict(job, engine)

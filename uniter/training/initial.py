@@ -1,24 +1,39 @@
 """The model that a run starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
+from torch import nn
 
-from uniter.checkpoints.builder import build, without_head
+from uniter.checkpoints.builder import build_network, changes_of, make_new_changes
 from uniter.checkpoints.folder import Description
+from uniter.checkpoints.head_names import without_head
 from uniter.checkpoints.locate import Checkpoint
-from uniter.checkpoints.restore import check_same_tokenizer, config_for, load_into
+from uniter.checkpoints.restore import (
+    POOLER,
+    REGION_LAYERS,
+    WORD_HEAD,
+    check_same_tokenizer,
+    config_for,
+)
 from uniter.config.files import SIZES, read_model_config
 from uniter.config.schema import TrainingConfig
-from uniter.execution.limits import ModelLimits, evenly_spaced
+from uniter.runtime.limits import ModelLimits, evenly_spaced
+from uniter.tasks import Task
+from uniter.tasks.base import predicts_words, trained_parameters
 from uniter.training.data import RunData
 from uniter_data import InputError
+from uniter_data.fit import same_extractor
 from uniter_data.randomness import derive_seed
 from uniter_model import UniterConfig, UniterForPretraining
+from uniter_model.adapters import add_adapters, is_adapter
 from uniter_model.backbone import VCR_TYPES
+from uniter_model.layer_wrappers import compile_layers, recompute_layers
 from uniter_model.local_init import attend_to_neighbours
+from uniter_model.pretraining import HEADS, TASK_HEADS
 from uniter_model.weights import IMG_LINEAR, State, part_of, widths_of
 from uniter_model.word_init import start_words_from_counts
 
@@ -26,10 +41,10 @@ _COUNTED_CAPTIONS = 100_000
 
 
 def model_config_of(config: TrainingConfig, start: Checkpoint | None) -> UniterConfig:
-    """Without `model_config`, the checkpoint's own."""
+    """The checkpoint's own size, unless the user has given one."""
     if start is None:
         return read_model_config(config.model_config)
-    if config.model_config:
+    if config.model_config and not (config.given.size_is_a_recipes and start.description.config):
         return config_for(start, config.model_config)
     if start.description.config is None:
         raise InputError(f"{start.path} does not hold the model's size. Pass --model_config too.")
@@ -37,9 +52,9 @@ def model_config_of(config: TrainingConfig, start: Checkpoint | None) -> UniterC
 
 
 def build_model(
-    config: TrainingConfig, data: RunData, start: Checkpoint | None
+    config: TrainingConfig, data: RunData, start: Checkpoint | None, resumes: bool = False
 ) -> tuple[UniterForPretraining, Description]:
-    """Sized for the data, with the weights of `start` wherever it has trained ones."""
+    """Build a run's model for its data, with the weights of `start` wherever those are trained."""
     model_config = replace(
         model_config_of(config, start),
         hidden_dropout_prob=config.dropout,
@@ -47,12 +62,15 @@ def build_model(
     )
     if start is None and config.model_config.lower() in SIZES:
         model_config = replace(model_config, vocab_size=data.vocabulary.size)
-    weights = _usable_weights(data, start) if start else {}
+    adapters: State = {}
+    if start is not None:
+        weights = _usable_weights(data, start)
+        if resumes:  # any other start merges them into its weights
+            adapters = {name: weights.pop(name) for name in list(weights) if is_adapter(name)}
+        start = replace(start, weights=weights)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
-    model, weights = build(model_config, data.tasks, weights, data.img_dim, data.img_label_dim)
-    if start is not None:
-        model.load_report = load_into(model, start, weights)
+    model = build_network(model_config, data.tasks, start, data.img_dim, data.img_label_dim)
     if start is None and config.local_init:
         attend_to_neighbours(model.uniter)
     if start is None and config.word_init:
@@ -60,18 +78,39 @@ def build_model(
     for txt_db in data.txt_dbs:
         if txt_db.extra_words:
             model.grow_embeddings(txt_db.vocabulary.size + txt_db.extra_words, VCR_TYPES)
-    for task in data.tasks.values():
-        task.adapt_model(model)
+    unchanged = set(model.parameters())
+    made = changes_of(start) if start else []
+    changes = make_new_changes(model, config.model_changes, data.tasks, made)
+    description = _describe(model, data, start)
+    description.model_changes = changes
+    if config.lora_rank:
+        trained = start.description.trained_beside_adapters if start and resumes else None
+        trained = _heads_and_new_weights(model, unchanged) if trained is None else trained
+        add_adapters(model, config.lora_rank, also_trained=trained)
+        model.load_state_dict(adapters, strict=False)
+        description.trained_beside_adapters = trained
     _freeze(model, config.freeze, data)
     if config.pool_unseen_tokens:
-        datasets = [pair.dataset for pair in data.train if pair.task.predicts_words]
+        datasets = [each.dataset for each in data.train if predicts_words(each.task)]
         seen = sorted({id_ for dataset in datasets for id_ in dataset.seen_tokens()})
         model.word_head.pool_unseen(torch.tensor(seen, dtype=torch.long))
-    model.uniter.encoder.recomputes = config.activation_checkpointing
     if config.compile:
-        budget = max(pair.tokens_in(config.train_batch_size) for pair in data.train)
-        model.uniter.encoder.compile_layers(None if config.static_shapes else budget)
-    return model, _describe(model, data, start)
+        compile_layers(model.uniter.encoder.layer)
+    if config.activation_checkpointing:
+        recompute_layers(model.uniter.encoder.layer)
+    return model, description
+
+
+def _heads_and_new_weights(model: UniterForPretraining, unchanged: set[nn.Parameter]) -> list[str]:
+    """What trains beside adapters. Weights that the checkpoint lacks must not stay random."""
+    heads = tuple(f"{name}." for name in (*HEADS, TASK_HEADS) if name != POOLER)
+    fresh = model.load_report.fresh_parts if model.load_report else []
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+        and (name.startswith(heads) or part_of(name) in fresh or parameter not in unchanged)
+    ]
 
 
 def _usable_weights(data: RunData, start: Checkpoint) -> State:
@@ -84,14 +123,22 @@ def _usable_weights(data: RunData, start: Checkpoint) -> State:
             f"{img_dim}. Use features of the checkpoint's kind, or start from BERT."
         )
     for name, task in data.tasks.items():
-        if not task.fits_head(start.description.tasks.get(name, {})):
+        if not _head_fits(task, start.description.tasks.get(name, {})):
             weights = without_head(weights, name)
     return weights
 
 
+def _head_fits(task: Task, stored: Mapping[str, Any]) -> bool:
+    """A setting of None is not known, as the answers of a bare file are not."""
+    if (keys := task.traits.head_keys) is None:
+        return stored == task.head_settings
+    values = ((stored.get(key), task.head_settings[key]) for key in keys)
+    return all(old is None or new is None or old == new for old, new in values)
+
+
 def _training_text(data: RunData, model: UniterForPretraining) -> torch.Tensor:
-    """(N,): the ids of evenly spread captions. Validation's have no part in it."""
-    opened = [s.txt_db for s in data.sources if s.training and "txt_db" in vars(s)]
+    """Return the token ids (N,) of evenly spread training captions, one after another."""
+    opened = [source.txt_db for source in data.text_sources if source.training]
     txt_dbs = list({txt_db.db_dir: txt_db for txt_db in opened}.values())
     if not (total := sum(map(len, txt_dbs))) or any(db.extra_words for db in txt_dbs):
         raise InputError("word_init counts words in databases of captions. Leave it out here.")
@@ -117,23 +164,37 @@ def _freeze(model: UniterForPretraining, patterns: Sequence[str], data: RunData)
             )
         for parameter in matched:
             parameter.requires_grad_(False)
-    for pair in data.train:
-        if not any(parameter.requires_grad for parameter in pair.task.parameters(model)):
-            raise InputError(f"freeze leaves {pair.name} nothing to train. Freeze less.")
+    for task_dataset in data.train:
+        if not any(
+            parameter.requires_grad for parameter in trained_parameters(task_dataset.task, model)
+        ):
+            raise InputError(f"freeze leaves {task_dataset.name} nothing to train. Freeze less.")
 
 
 def _describe(model: UniterForPretraining, data: RunData, start: Checkpoint | None) -> Description:
     parts = {part_of(name) for name in model.state_dict()}
     fresh = set(model.load_report.fresh_parts) if model.load_report else parts
-    moved = {id(parameter) for pair in data.train for parameter in pair.task.parameters(model)}
+    moved = {
+        id(parameter) for each in data.train for parameter in trained_parameters(each.task, model)
+    }
     trained = {part_of(name) for name, p in model.named_parameters() if id(p) in moved}
     description = Description(model.config, data.vocabulary, untrained=sorted(fresh - trained))
     description.tasks = {p.task.name: dict(p.task.head_settings) for p in data.train}
     description.tasks |= {name: dict(data.tasks[name].head_settings) for name in model.task_heads}
+    earlier = start.description if start else Description()
+    named = [db.meta["extractor"] for db in data.img_dbs_of(True) if "extractor" in db.meta]
     if data.img_dbs:
         description.region_rule = min(data.img_dbs, key=lambda db: db.is_annotated).rule
         description.extractor = data.img_dbs[0].meta.get("extractor")
-    elif start is not None:
-        description.region_rule = start.description.region_rule
-        description.extractor = start.description.extractor
+    else:
+        description.region_rule, description.extractor = earlier.region_rule, earlier.extractor
+    for extractor in named + (earlier.extractors if REGION_LAYERS not in fresh else []):
+        if not any(same_extractor(extractor, known) for known in description.extractors):
+            description.other_extractors.append(extractor)
+    word_tasks = (each.task for each in data.train if predicts_words(each.task))
+    # A prompt teaches the word head its labels, and no other word.
+    word_tasks = (task for task in word_tasks if "prompt" not in task.head_settings)
+    description.knows_masks = any(task.traits.generates_from is None for task in word_tasks) or (
+        WORD_HEAD not in fresh and earlier.knows_masks is not False
+    )
     return description

@@ -1,36 +1,43 @@
-"""From a config to a finished run: set-up, checks, resuming, and the closing words."""
+"""From a config to a finished run: setting it up, checking it and resuming it."""
 
 import gc
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from uniter.checkpoints.broadcast import shared_checkpoint, shared_resume_state
-from uniter.checkpoints.folder import CHECKPOINTS
-from uniter.checkpoints.locate import Checkpoint
+from uniter.checkpoints.folder import Description, checkpoints_of, step_of
+from uniter.checkpoints.locate import Checkpoint, read_checkpoint
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine, RankLostError
-from uniter.execution.device import choose_compute
-from uniter.execution.limits import ModelLimits
-from uniter.reports.pages import REPORT
+from uniter.distributed.base import Engine, RankLostError
+from uniter.outputs import REPORT
+from uniter.runtime.device import choose_compute
+from uniter.runtime.limits import ModelLimits
 from uniter.terminal import say, warn
-from uniter.training.data import RunData
+from uniter.training.data import RunData, TaskDataset
 from uniter.training.decay_restarts import starting_point
+from uniter.training.epochs import counted_epochs
+from uniter.training.fit import check_training, check_validation
 from uniter.training.initial import build_model, model_config_of
-from uniter.training.report import write_training_report
+from uniter.training.logging.report import write_training_report
+from uniter.training.logging.trackers import check_installed
+from uniter.training.messages import announce, conclude, divergences
+from uniter.training.recorded import (
+    Config,
+    ValidationRecord,
+    lasting_keys_in_file,
+    rows_before_appending,
+    with_recorded_values,
+)
+from uniter.training.repeats import derived_keys, environment_of, repeat_in_words, repeated_batches
 from uniter.training.run_folder import PastRun, RunFolder, fixed_settings
-from uniter.training.trackers import check_installed
 from uniter.training.trainer import Trainer
 from uniter_data import InputError
-from uniter_model.kernels.choice import uses_triton
 
-WARMUP_SHARE = TrainingConfig.warmup_share
-_STEPS_UP = "the learning rate steps up to the longer schedule, which reaches zero at the new end."
-_WHEN_LENGTHENED = {
-    "wsd": "the run goes on from before its decay.",
-    "constant": "the learning rate stays as it is.",
-}
+Rows = Mapping[str, int]  # as `rows_before_appending` gives them
 
 
 def pretrain(
@@ -41,7 +48,7 @@ def pretrain(
     while True:
         try:
             trainer = _train_with_these_ranks(config, engine, config_file)
-            if not _awaits_other_ranks(trainer):
+            if not trainer.awaits_other_ranks:
                 return trainer
             del trainer
         except RankLostError:
@@ -52,46 +59,91 @@ def pretrain(
         engine.rejoin()
 
 
-def _awaits_other_ranks(trainer: Trainer) -> bool:
-    return trainer.engine.is_elastic and not (trainer.is_finished or trainer.was_signalled)
-
-
 def _train_with_these_ranks(
-    config: TrainingConfig, engine: Engine, config_file: Path | None
+    loaded: TrainingConfig, engine: Engine, config_file: Path | None
 ) -> Trainer:
-    with closing(RunFolder(Path(config.output_dir), config_file)) as folder:
+    with closing(RunFolder(Path(loaded.output_dir), config_file)) as folder:
+        record = engine.on_main(lambda: folder.record(loaded.branch_from))
+        config = with_recorded_values(loaded, loaded.given, record)
+        rows = engine.on_main(lambda: rows_before_appending(config, record))
+        config = _counted(config, engine, rows, record)
         past = engine.on_main(lambda: starting_point(folder.inspect(), config))
         engine.on_main(lambda: check_installed(config.report_to))
-        config = _with_warmup(config, past)
+        config = _as_it_began(config, past)
         declared = engine.on_main(lambda: fixed_settings(config, engine.world_size))
         engine.on_main(lambda: folder.check_same_settings(past, declared))
         source = past.checkpoint or config.checkpoint
         start = shared_checkpoint(engine, source) if source else None
-        trainer = build_trainer(config, engine, start)
-        for doubt in trainer.data.doubts(start) if engine.is_main else ():
-            warn(doubt)
+        trainer = build_trainer(config, engine, start, rows, past.checkpoint is not None)
+        validation = engine.on_main(partial(check_fit, trainer, start, record, past.checkpoint))
         if start is not None and past.checkpoint is not None:
             # Idle heads are drawn anew, and come out otherwise once an embedding has grown.
             trainer.model.load_state_dict(start.untrained_weights, strict=False)
-        del start  # it holds a second copy of the weights
+        initial = None if past.checkpoint else start
+        environment = engine.on_main(partial(environment_of, trainer, initial, record))
+        del start, initial  # it holds a second copy of the weights
         settings = engine.on_main(lambda: declared | _settings_of_data(trainer))
         engine.on_main(lambda: folder.check_same_settings(past, settings))
         if past.checkpoint is not None:
             trainer.load_state_dict(*shared_resume_state(engine, past.checkpoint))
+        trainer.continue_with(settings, validation)
         finished = trainer.is_finished
         if not finished:
-            engine.on_main(lambda: folder.begin(past, config, settings))
+            was_lengthened = _changes_its_rates(config, past) or (record or {}).get(
+                "was_lengthened"
+            )
+            record = {
+                "config": asdict(config),
+                "outcome": settings,
+                "environment": environment,
+                "validation": asdict(validation),
+                "rows": trainer.data.rows,
+                "lasting_keys_in_file": lasting_keys_in_file(config.given),
+                "derived_keys": derived_keys(config),
+                "size_is_a_recipes": config.given.size_is_a_recipes,
+                "was_lengthened": bool(was_lengthened),
+            }
+            if config.given.repeats and past.outcome is None:
+                engine.on_main(lambda: say(repeat_in_words(config, record)))
+            engine.on_main(lambda: folder.begin(past, record))
             if engine.is_main:
-                _announce(trainer, past)
+                announce(trainer, past)
             trainer.train()
         if engine.is_main:
             if not finished or not (trainer.run / REPORT).exists():
-                write_training_report(trainer.run)
-            _conclude(trainer, finished)
+                write_training_report(trainer.run, divergences(trainer))
+            conclude(trainer, finished)
     return trainer
 
 
-def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | None) -> Trainer:
+def trainer_of_a_new_run(config: TrainingConfig, engine: Engine) -> Trainer:
+    """Make every check that a new run or a new branch makes at its start, and write nothing."""
+    past = engine.on_main(lambda: starting_point(PastRun(), config))
+    trunk = past.checkpoint and past.checkpoint.absolute().parent.parent
+    record = engine.on_main(lambda: RunFolder(trunk).record(None) if trunk else None)
+    config = with_recorded_values(config, config.given, record)
+    rows = engine.on_main(lambda: rows_before_appending(config, record))
+    config = _as_it_began(_counted(config, engine, rows, record), past)
+    source = past.checkpoint or config.checkpoint
+    start = shared_checkpoint(engine, source) if source else None
+    trainer = build_trainer(config, engine, start, rows, past.checkpoint is not None)
+    engine.on_main(lambda: check_fit(trainer, start, record, past.checkpoint))
+    if past.checkpoint is not None:
+        settings = engine.on_main(
+            lambda: fixed_settings(config, engine.world_size) | _settings_of_data(trainer)
+        )
+        engine.on_main(lambda: RunFolder(trainer.run).check_same_settings(past, settings))
+        trainer.step = step_of(past.checkpoint)
+    return trainer
+
+
+def build_trainer(
+    config: TrainingConfig,
+    engine: Engine,
+    start: Checkpoint | None,
+    rows: Rows | None = None,
+    resumes: bool = False,
+) -> Trainer:
     """Everything that can refuse a config, short of writing anything."""
     with engine.together():
         if engine.world_size > (config.batches_per_update or engine.world_size):
@@ -100,106 +152,113 @@ def build_trainer(config: TrainingConfig, engine: Engine, start: Checkpoint | No
                 f"{engine.world_size} ranks. Start at most that many, or raise it in a new run."
             )
         compute = choose_compute(engine, config.precision, config.fp16)
-        data = open_data(config, start)
-        model, description = build_model(config, data, start)
+        data = open_data(config, start, rows, is_new_run=not resumes)
+        model, description = build_model(config, data, start, resumes)
         data.check_against(ModelLimits.of(model))
         trainer = Trainer(config, data, model, description, engine, compute)
+        del model  # importing a tokenizer can keep this frame alive, long after the run
     for parameter in trainer.model.parameters():  # other processors may draw other numbers
         engine.broadcast(parameter.data)
     return trainer
 
 
-def open_data(config: TrainingConfig, start: Checkpoint | None) -> RunData:
+def check_fit(
+    trainer: Trainer,
+    start: Checkpoint | None,
+    record: Mapping[str, Any] | None = None,
+    resumed: Path | None = None,
+) -> ValidationRecord:
+    """Checks what is new to the run, and returns what it validates on from now."""
+    config, data, step = trainer.config, trainer.data, step_of(resumed) if resumed else 0
+    if record is None:
+        check_training(config, data, trainer.model, start)
+    validation = ValidationRecord(
+        step,
+        {each.name: each.fingerprint() for each in data.val},
+        {each.name: each.text_fingerprint() for each in data.val},
+    )
+    if record is not None and validation.continues(record, asdict(config)):
+        validation.since = min(step, ValidationRecord.read(record).since)
+    else:
+        for note in check_validation(config, data, trainer.model, trainer.description):
+            say(note)
+    return validation
+
+
+def open_data(
+    config: TrainingConfig,
+    start: Checkpoint | None,
+    rows: Rows | None = None,
+    is_new_run: bool = True,
+) -> RunData:
     positions = model_config_of(config, start).max_position_embeddings
-    data = RunData(config, start.description.vocabulary if start else None, positions)
+    data = RunData(
+        config, start.description.vocabulary if start else None, positions, rows, is_new_run
+    )
     if config.early_stopping and not data.val:
         raise InputError("early_stopping needs validation data. Add some, or leave it out.")
     return data
 
 
-def _with_warmup(config: TrainingConfig, past: PastRun) -> TrainingConfig:
-    """A lengthened run keeps the default warm-up that it began with."""
-    if config.warmup_steps is not None:
-        return config
-    default = round(config.warmup_share * config.num_train_steps)
+def _counted(
+    config: TrainingConfig,
+    engine: Engine,
+    rows: Rows | None = None,
+    record: Mapping[str, Any] | None = None,
+) -> TrainingConfig:
+    """Fill in the keys that rank 0 works out. Each rank keeps its own paths."""
+
+    def open_train() -> list[TaskDataset]:
+        alone = config.replaced(val_datasets=[], early_stopping=None)
+        return open_data(alone, _for_its_description(config), rows, is_new_run=False).train
+
+    def keys() -> dict[str, Any]:
+        found = repeated_batches(config, engine.world_size)
+        found |= counted_epochs(config.replaced(**found), engine.world_size, open_train, record)
+        if (config.profile_step or 0) > (
+            steps := found.get("num_train_steps", config.num_train_steps)
+        ):
+            raise InputError(f"profile_step is beyond the run's {steps:,} updates. Lower it.")
+        return found
+
+    return config.replaced(**engine.on_main(keys))
+
+
+def _for_its_description(config: TrainingConfig) -> Checkpoint | None:
+    """A checkpoint with the run's positions and tokenizer. Its initial one may be gone by now."""
+    trunk = [Path(config.branch_from)] if config.branch_from else []
+    for folder in [*reversed(checkpoints_of(Path(config.output_dir))), *trunk]:
+        with suppress(InputError):  # it is damaged, which is dealt with later
+            return Checkpoint(folder, {}, Description.read(folder))
+    return read_checkpoint(config.checkpoint) if config.checkpoint else None
+
+
+def _changes_its_rates(config: TrainingConfig, past: PastRun) -> bool:
+    """Whether the run is being lengthened so that a new run of that length would differ."""
+    steps = past.outcome["num_train_steps"] if past.outcome and past.checkpoint else None
+    return config.decay in ("linear", "cosine") and steps not in (None, config.num_train_steps)
+
+
+def _as_it_began(config: Config, past: PastRun) -> Config:
+    """Fill in the defaults that the run began with, which it keeps even when lengthened."""
     earlier = past.outcome or past.trunk
-    return replace(config, warmup_steps=earlier["warmup_steps"] if earlier else default)
+    if earlier and config.muon_precision == "auto":
+        config = config.replaced(muon_precision=earlier.get("muon_precision", "fp32"))
+    if config.warmup_steps is None:
+        config = config.replaced(
+            warmup_steps=earlier["warmup_steps"] if earlier else config.usual_warmup
+        )
+    return config
 
 
 def _settings_of_data(trainer: Trainer) -> dict[str, Any]:
-    """These keys count by what they stand for, so files may move between launches."""
+    """Describe the settings that need the opened data, so that files may move between launches."""
     return {
         "precision": trainer.compute.precision,
+        "muon_precision": trainer.stepper.optimizer.muon_precision,
+        "match_sighted_batches": any(p.unseen_regions is not None for p in trainer.data.train),
         "train_datasets": {
-            pair.name: [number, pair.weight, pair.fingerprint()]
-            for number, pair in enumerate(trainer.data.train)
+            each.name: [number, each.weight, each.fingerprint()]
+            for number, each in enumerate(trainer.data.train)
         },
     }
-
-
-def _announce(trainer: Trainer, past: PastRun) -> None:
-    config, engine, model = trainer.config, trainer.engine, trainer.model
-    if past.outcome and past.outcome["num_train_steps"] < config.num_train_steps:
-        say(
-            f"num_train_steps goes from {past.outcome['num_train_steps']} to "
-            f"{config.num_train_steps}. The warm-up stays at {config.warmup_steps} updates, and "
-            + _WHEN_LENGTHENED.get(config.decay, _STEPS_UP)
-        )
-    if past.trunk:
-        say(f"Branching from {past.checkpoint}, with a decay up to {config.num_train_steps}.")
-    elif past.checkpoint is not None:
-        say(f"Resuming from {past.checkpoint}.")
-    elif model.load_report is not None:
-        say(f"Starting from {config.checkpoint}. {model.load_report}")
-    if config.fp16 and config.precision == "auto" and not trainer.compute.is_gpu:
-        say("There is no GPU, so training is in float32 although fp16 is true.")
-    ranks = (
-        f"{engine.world_size} ranks under {engine.name}" if engine.world_size > 1 else engine.name
-    )
-    size = sum(parameter.numel() for parameter in model.parameters())
-    say(f"Training {size / 1e6:.1f}M parameters on {trainer.compute}, {ranks}.")
-    if batches := config.batches_per_update:
-        shares = sorted({batches // engine.world_size, -(-batches // engine.world_size)})
-        say(
-            f"batches_per_update outranks gradient_accumulation_steps: an update has {batches} "
-            f"batches, {' or '.join(map(str, shares))} for each rank."
-        )
-    for pair in trainer.data.train:
-        say(f"{pair.name}: {len(pair.dataset):,} examples")
-    for note in trainer.data.notes():
-        say(note)
-    if config.freeze:
-        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-        say(f"Frozen: {frozen / 1e6:.2f}M parameters.")
-    if config.static_shapes:
-        _announce_static_shapes(trainer)
-
-
-def _announce_static_shapes(trainer: Trainer) -> None:
-    how = "replayed as CUDA graphs" if trainer.stepper.graphs.captures else "without CUDA graphs"
-    if trainer.compute.is_gpu and trainer.config.activation_checkpointing:
-        how += ", which activation_checkpointing rules out"
-    kernels = "Triton's" if uses_triton(trainer.compute.device, static=True) else "PyTorch's"
-    say(f"Static shapes, on {kernels} kernels, {how}:")
-    for name, plan in trainer.stepper.plans.items():
-        say(f"  {name}: {plan}")
-
-
-def _conclude(trainer: Trainer, was_finished: bool) -> None:
-    saved = trainer.run / CHECKPOINTS / f"step_{trainer.step}"
-    if trainer.has_stopped_early:
-        say(
-            f"Stopped early, as {trainer.config.early_stopping} validations in a row gained "
-            f"nothing. Saved {saved}."
-        )
-    elif was_finished:
-        say(f"This run is finished already: see {saved}. Raise num_train_steps to train further.")
-    elif _awaits_other_ranks(trainer):
-        say(f"The hosts have changed. Saved {saved}, to continue on the new ones.")
-    elif trainer.step < trainer.config.num_train_steps:
-        say(f"Stopped by a signal, and saved {saved}. Run the same command to continue.")
-    else:
-        say(f"Finished, and saved {saved}. The curves are in {trainer.run / REPORT}.")
-    if trainer.config.keeps_best and trainer.best.step:
-        best = saved.with_name(f"step_{trainer.best.step}")
-        say(f"The best by validation is {best}, which --checkpoint {trainer.run} stands for.")

@@ -3,41 +3,40 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from uniter.checkpoints.folder import CHECKPOINTS, RECORD, checkpoints_of, damage
+from filelock import BaseFileLock
+
+from uniter.checkpoints.folder import CHECKPOINTS, DECAY_START, LOCK, RECORD, checkpoints_of, damage
+from uniter.checkpoints.run_log import logged_lines
+from uniter.config.differences import BATCHES, setting_differences
 from uniter.config.files import read_model_config
+from uniter.config.masking import described_words
 from uniter.config.schema import TrainingConfig
+from uniter.outputs import remove_predictions
 from uniter.terminal import say, warn
-from uniter.training.metrics_log import read_metrics
+from uniter.training.logging.tracker_feed import forget_tracked_runs
 from uniter.training.schedule import decay_start
-from uniter.training.tracker_feed import forget_tracked_runs
 from uniter_data import InputError
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.locks import lock
+from uniter_data.storage.ownership import content_of
 from uniter_data.storage.staging import staged_file
 from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 
 _LOG_SUFFIXES = (".log", ".out", ".err")
-_KNOWN_ONCE_OPENED = ("train_datasets", "precision", "tokenizer")
-BATCHES = "ranks × gradient_accumulation_steps"
-# For a run that is older than a key: the value that behaves as its release did.
-_BEFORE_THE_KEY = {
-    "static_shapes": False,
-    "lr_mul": 1.0,
-    "freeze": [],
-    "early_stopping": None,
-    "embedding_lr_mul": 1.0,
-    "branch_from": None,
-    "word_init": False,
-    "decay_share": 0.2,
-    "muon_precision": "fp32",
-}
-DECAY_START = "decay_start"
+_KNOWN_ONCE_OPENED = (
+    "match_sighted_batches",
+    "train_datasets",
+    "precision",
+    "muon_precision",
+    "tokenizer",
+)
+TEST = "test"  # the folder of a fine-tuning run's predictions
 _MAY_DIFFER_IN_A_BRANCH = ("num_train_steps", "decay", "decay_share", "branch_from", DECAY_START)
 
 
@@ -49,10 +48,11 @@ def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
         for field in fields(config)
         if not field.metadata["neutral"] and field.name not in _KNOWN_ONCE_OPENED
     }
-    accumulated = settings.pop("gradient_accumulation_steps") * world_size
-    settings[BATCHES] = settings.pop("batches_per_update") or accumulated
+    del settings["gradient_accumulation_steps"], settings["batches_per_update"]
+    settings[BATCHES] = config.batches_in_an_update(world_size)
     # The shape alters the weights only through what dropout draws.
     settings["static_shapes"] = config.static_shapes and config.dropout > 0
+    settings["mask_words"] = described_words(config.mask_words)
     settings["betas"] = list(config.betas)
     settings["checkpoint"] = config.checkpoint and os.path.normpath(config.checkpoint)
     settings["model_config"] = (
@@ -64,9 +64,6 @@ def fixed_settings(config: TrainingConfig, world_size: int) -> dict[str, Any]:
     if config.early_stopping:  # which counts validations
         settings["early_stopping"] = f"{config.early_stopping} at valid_steps {config.valid_steps}"
     return settings
-
-
-outcome_of = fixed_settings  # its released name, and that of the key in run.json
 
 
 @dataclass
@@ -83,14 +80,16 @@ class PastRun:
 class RunFolder:
     def __init__(self, path: Path, config_file: Path | None = None) -> None:
         self.path, self._config_file = path, config_file
-        self._lock: IO[str] | None = None
+        self._lock: BaseFileLock | None = None
 
     def inspect(self) -> PastRun:
         if self.path.is_file():
             raise InputError(f"output_dir {self.path} is a file. Name a folder.")
         self._check_writable()
         if not (self.path / RECORD).exists():
-            if foreign := [entry.name for entry in self.path.glob("*") if self._is_foreign(entry)]:
+            if foreign := [
+                entry.name for entry in content_of(self.path) if self._is_foreign(entry)
+            ]:
                 raise InputError(
                     f"{self.path} exists already and holds {foreign[0]}, but no run that can be "
                     "continued. Nothing is overwritten: choose another output_dir."
@@ -109,11 +108,22 @@ class RunFolder:
                 f"{damaged[0]} is damaged ({damage(damaged[0])}), and no earlier checkpoint is "
                 f"whole. Restore it, or remove {self.path / CHECKPOINTS} to train from the start."
             )
-        return PastRun(record["outcome"] if read_metrics(self.path) else None)
+        return PastRun(record["outcome"] if any(logged_lines(self.path)) else None)
+
+    def record(self, branch_from: str | None) -> dict[str, Any] | None:
+        """run.json, if the run has got anywhere. A new branch has its trunk's."""
+        run = self.path
+        if branch_from and not (run / RECORD).is_file():
+            run = Path(branch_from).expanduser().absolute().parent.parent
+        if not (run / RECORD).is_file() or not (checkpoints_of(run) or any(logged_lines(run))):
+            return None
+        record = read_json_map(run / RECORD)
+        check_format_version(record, run)
+        return record
 
     def check_same_settings(self, past: PastRun, outcome: Mapping[str, Any]) -> None:
         if past.trunk and (
-            differences := _differences(past.trunk, outcome, _MAY_DIFFER_IN_A_BRANCH)
+            differences := setting_differences(past.trunk, outcome, _MAY_DIFFER_IN_A_BRANCH)
         ):
             raise InputError(
                 f"{past.checkpoint} is from a run with other settings: {differences}. Restore them "
@@ -123,15 +133,13 @@ class RunFolder:
             return
         before, now = past.outcome["num_train_steps"], outcome["num_train_steps"]
         free = (DECAY_START, "num_train_steps") if now > before else (DECAY_START,)
-        if differences := _differences(past.outcome, outcome, free):
+        if differences := setting_differences(past.outcome, outcome, free):
             raise InputError(
                 f"{self.path} holds a run with other settings: {differences}. "
                 "Restore them to continue it, or choose another output_dir."
             )
 
-    check_same_outcome = check_same_settings  # its released name
-
-    def begin(self, past: PastRun, config: TrainingConfig, outcome: Mapping[str, Any]) -> None:
+    def begin(self, past: PastRun, record: Mapping[str, Any]) -> None:
         """The first write, made only after every check has passed."""
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -151,17 +159,17 @@ class RunFolder:
         for entry in (self.path / CHECKPOINTS).glob(".step_*"):
             if re.fullmatch(r"\.step_\d+\.(partial|replaced|removed)", entry.name):
                 shutil.rmtree(entry)
-        record = {"format_version": FORMAT_VERSION, "config": asdict(config), "outcome": outcome}
+        remove_predictions(self.path / TEST)  # they are of a model that is about to change
         with staged_file(self.path / RECORD) as path:
-            write_json(path, record)
+            write_json(path, {"format_version": FORMAT_VERSION, **record})
 
     def close(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            self._lock.release()
 
     def _check_writable(self) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        inside = [CHECKPOINTS, "tensorboard", ".lock"]
+        inside = [CHECKPOINTS, "tensorboard", LOCK]
         for path in [nearest, *filter(Path.exists, map(self.path.joinpath, inside))]:
             if not os.access(path, os.W_OK):
                 raise InputError(
@@ -171,7 +179,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         message = f"Another live run is using {self.path}. Stop it, or choose another output_dir."
-        self._lock = lock(self.path / ".lock", message)
+        self._lock = lock(self.path / LOCK, message)
 
     def _is_foreign(self, entry: Path) -> bool:
         """A job's log and the config itself may be there before the run is."""
@@ -182,18 +190,3 @@ class RunFolder:
 def _set_aside(folder: Path, suffix: str) -> str:
     names = (folder.name + suffix * times for times in count(1))
     return folder.rename(next(p for p in map(folder.with_name, names) if not p.exists())).name
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> str:
-    earlier = _BEFORE_THE_KEY | dict(before)
-    changed = (key for key, value in now.items() if earlier.get(key, value) != value)
-    return "; ".join(_difference(key, earlier[key], now[key]) for key in changed if key not in free)
-
-
-def _difference(key: str, before: Any, now: Any) -> str:
-    if isinstance(before, dict) and isinstance(now, dict):
-        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
-        return f"{key} differs in {', '.join(changed)}"
-    if key == BATCHES:
-        return f"{key} was {before}, is now {now} (batches_per_update {before} keeps it as it was)"
-    return f"{key} was {before}, is now {now}"

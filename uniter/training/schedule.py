@@ -11,7 +11,7 @@ _FINAL_RATE = 1e-8  # UNITER's rate where the linear decay reaches zero
 
 
 def learning_rate(step: int, peak: float, warmup: int, total: int) -> float:
-    """For update `step`, counted from 1, under the linear decay."""
+    """The rate of update `step`, counted from 1, under the linear decay."""
     if step <= warmup:
         return peak * step / warmup
     return max(peak * (total - step) / (total - warmup), min(peak, _FINAL_RATE))

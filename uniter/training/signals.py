@@ -1,10 +1,10 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request to save and stop."""
+"""Turning SIGTERM, SIGUSR1, SIGHUP and Ctrl-C into a request to save and stop."""
 
 import signal
 import threading
 from typing import Any, Self
 
-from uniter.execution.loader import STOP_SIGNALS
+from uniter.runtime.loader import STOP_SIGNALS
 
 
 class StopRequest:
@@ -19,7 +19,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {n: signal.signal(n, self._on_signal) for n in STOP_SIGNALS}
+            is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            heeded = (n for n in STOP_SIGNALS if not (n == signal.SIGHUP and is_under_nohup))
+            self._previous = {number: signal.signal(number, self._on_signal) for number in heeded}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -6,37 +6,41 @@ from itertools import count
 
 import numpy as np
 
-from uniter.execution.loader import Request
+from uniter.runtime.loader import Request
 from uniter.training.data import TaskDataset
 from uniter_data.randomness import derive_seed, uniform
 
-Positions = Mapping[str, Sequence[int]]  # each pair's name → (epoch, cursor)
+Positions = Mapping[str, Sequence[int]]  # each TaskDataset's name → (epoch, cursor)
 
 
 @dataclass(frozen=True)
 class Update:
     step: int
-    pair: TaskDataset
+    task_dataset: TaskDataset
     requests: list[Request]  # this rank's
     dropout_seeds: list[int]
-    examples: int  # over all ranks
+    all_requests: list[Request]  # which the ranks take in turn
     positions: Positions  # of every stream once this update is done
+
+    @property
+    def examples(self) -> int:
+        return sum(len(request.indices) for request in self.all_requests)
 
 
 class Stream:
-    """A pair's endless batches, epoch after epoch."""
+    """A TaskDataset's endless batches, epoch after epoch."""
 
     def __init__(
         self,
         number: int,
-        pair: TaskDataset,
+        task_dataset: TaskDataset,
         budget: int,
         seed: int,
         epoch: int = 0,
         cursor: int = 0,
     ) -> None:
-        self._number, self._pair, self._budget = number, pair, budget
-        self._seed = derive_seed(seed, pair.name)
+        self._number, self._task_dataset, self._budget = number, task_dataset, budget
+        self._seed = derive_seed(seed, task_dataset.stream_name or task_dataset.name)
         self.epoch, self.cursor = epoch, cursor
         self._plan: list[np.ndarray] = []
 
@@ -44,7 +48,7 @@ class Stream:
         """The next batch, and the seed of its dropout."""
         epoch_seed = derive_seed(self._seed, self.epoch)
         if not self._plan:
-            self._plan = self._pair.plan(self._budget, epoch_seed)
+            self._plan = self._task_dataset.plan(self._budget, epoch_seed)
         request = Request(self._number, self._plan[self.cursor], epoch_seed)
         dropout_seed = derive_seed(epoch_seed, self.cursor)
         self.cursor += 1
@@ -54,7 +58,7 @@ class Stream:
 
 
 def plan_updates(
-    pairs: Sequence[TaskDataset],
+    task_datasets: Sequence[TaskDataset],
     *,
     budget: int,
     seed: int,
@@ -66,10 +70,10 @@ def plan_updates(
     batches_per_update: int | None = None,
 ) -> Iterator[Update]:
     streams = [
-        Stream(number, pair, budget, seed, *(positions or {}).get(pair.name, (0, 0)))
-        for number, pair in enumerate(pairs)
+        Stream(number, each, budget, seed, *(positions or {}).get(each.name, (0, 0)))
+        for number, each in enumerate(task_datasets)
     ]
-    thresholds = np.cumsum([pair.weight for pair in pairs])
+    thresholds = np.cumsum([each.weight for each in task_datasets])
     for step in count(first_step):
         draw = uniform(derive_seed(seed, "task"), step)[0] * thresholds[-1]
         drawn = int(np.searchsorted(thresholds[:-1], draw, side="right"))
@@ -79,9 +83,12 @@ def plan_updates(
         own = taken[rank::world_size]
         yield Update(
             step,
-            pairs[drawn],
+            task_datasets[drawn],
             [request for request, _ in own],
             [dropout_seed for _, dropout_seed in own],
-            sum(len(request.indices) for request, _ in taken),
-            {pair.name: (stream.epoch, stream.cursor) for pair, stream in zip(pairs, streams)},
+            [request for request, _ in taken],
+            {
+                each.name: (stream.epoch, stream.cursor)
+                for each, stream in zip(task_datasets, streams)
+            },
         )

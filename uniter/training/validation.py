@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from uniter.config.schema import TrainingConfig
-from uniter.engines.base import Engine
-from uniter.execution.device import Compute
-from uniter.execution.loop import Loop, Reading
-from uniter.tasks.base import Sums
+from uniter.distributed.base import Engine
+from uniter.runtime.device import Compute
+from uniter.runtime.loop import EvalJob, Loop
+from uniter.tasks.totals import MetricTotals, read_for_validation, sum_up_validation
 from uniter.training.data import TaskDataset
 from uniter_data.randomness import derive_seed
 from uniter_model import UniterForPretraining
@@ -18,18 +19,28 @@ _SEED = derive_seed("validation")
 
 def validate(
     model: UniterForPretraining,
-    pairs: Sequence[TaskDataset],
+    task_datasets: Sequence[TaskDataset],
     config: TrainingConfig,
     engine: Engine,
     compute: Compute,
-) -> list[Sums]:
+) -> list[MetricTotals]:
+    loop, jobs = validation_jobs(model, task_datasets, config, engine, compute)
+    results = loop.whole(jobs, _SEED) if task_datasets else []
+    return [sum_up_validation(each.task, found) for each, found in zip(task_datasets, results)]
+
+
+def validation_jobs(
+    model: UniterForPretraining,
+    task_datasets: Sequence[TaskDataset],
+    config: TrainingConfig,
+    engine: Engine,
+    compute: Compute,
+) -> tuple[Loop, list[EvalJob]]:
     loop = Loop.of(engine, compute, config.val_batch_size, config.n_workers, config.pin_mem)
-    readings = [
-        Reading(p.dataset, model, p.task.read_for_validation, p.tokens_in(loop.budget))
-        for p in pairs
+    return loop, [
+        EvalJob(p.dataset, model, partial(read_for_validation, p.task), p.tokens_in(loop.budget))
+        for p in task_datasets
     ]
-    results = loop.whole(readings, _SEED) if pairs else []
-    return [pair.task.sum_up_validation(found) for pair, found in zip(pairs, results)]
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from uniter_data.datasets.pretraining.masking import IGNORED
 
 
-def pad_to_largest(tensors: Sequence[Any], pad: float = 0) -> Tensor:
+def pad_to_largest(tensors: Sequence[Any], pad: float) -> Tensor:
     """B tensors of one rank → (B, *the largest size on each axis)."""
     tensors = [torch.as_tensor(tensor) for tensor in tensors]
     if len({tensor.dim() for tensor in tensors}) > 1:

@@ -1,16 +1,60 @@
 """The unpadded batch that training uses, whatever the task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from uniter_data.batching.gather import concat_ranges, joined_order, starts
-from uniter_data.storage.image_db import Regions
+from uniter_data.storage.image_records import Regions
 
-Batch = dict[str, Any]
+
+class Batch(dict[str, Any]):
+    """B rows laid end to end: T tokens, of which L are text, with R stored regions and N outputs.
+
+    `batch.targets` and `batch["targets"]` are the same. A batch has only the fields that its rows
+    give it, and also the rows' `extras`, so test with `"targets" in batch`.
+    """
+
+    token_ids: Tensor  # (L,)
+    token_positions: Tensor  # (L,), from 0 in each row
+    token_types: Tensor  # (L,) rows of the type embedding, where not all are 0
+    region_features: Tensor  # (R, d); rows that share an image store it once
+    region_boxes: Tensor  # (R, 7)
+    region_mask: Tensor  # (R,) bool: the regions whose features are hidden
+    region_marked: Tensor  # (R,) bool: the region that a question is about
+    region_types: Tensor  # (R,) rows of the type embedding, where not all are 1
+    token_source: Tensor  # (T,) gathers [all text, all regions] into row order
+    attention_order: Tensor  # (T,); a token sees those whose order is at most its own
+    row_lens: Tensor  # (B,) text and regions together
+    txt_lens: Tensor  # (B,)
+    row_examples: Tensor  # (B,) `Row.example`, numbered from 0
+    row_groups: Tensor  # (B,) `Row.group`, numbered from 0
+    outputs: Tensor  # (N,) the tokens whose states the encoder returns; without it, all T
+    targets: Tensor  # (N, ...)
+    target_is_real: Tensor  # (N,) bool, only at a static shape
+    has_fillers: bool  # only at a static shape
+    max_row_len: int
+    max_txt_len: int
+    max_num_bb: int
+    max_outputs: int  # in one row
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This batch has no {name}. It has {', '.join(self)}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __or__(self, other: Mapping[str, Any]) -> "Batch":  # type: ignore[override]
+        return Batch({**self, **other})
+
+    def copy(self) -> "Batch":
+        return Batch(self)
 
 
 @dataclass(slots=True)
@@ -37,11 +81,11 @@ def box_features(boxes: np.ndarray) -> np.ndarray:
 
 
 def pack_rows(rows: Sequence[Row]) -> Batch:
-    """Lay `rows` end to end. docs/python.md lists the keys of the result."""
+    """Lay `rows` end to end."""
     txt_lens = np.array([len(row.input_ids) for row in rows])
     num_bbs = np.array([0 if row.regions is None else len(row.regions.boxes) for row in rows])
     row_lens = txt_lens + num_bbs
-    batch: Batch = {
+    batch: dict[str, Any] = {
         "token_ids": np.concatenate([row.input_ids for row in rows], dtype=np.int64),
         "token_positions": concat_ranges(0, txt_lens),
         "txt_lens": txt_lens,
@@ -64,10 +108,10 @@ def pack_rows(rows: Sequence[Row]) -> Batch:
             batch[f"row_{name}s"] = _numbered([getattr(row, name) for row in rows])
     for name in rows[0].extras:
         batch[name] = np.concatenate([row.extras[name] for row in rows])
-    return {
-        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    return Batch(
+        (name, torch.from_numpy(value) if isinstance(value, np.ndarray) else value)
         for name, value in batch.items()
-    }
+    )
 
 
 def _numbered(values: list[int]) -> np.ndarray:
@@ -75,7 +119,7 @@ def _numbered(values: list[int]) -> np.ndarray:
     return np.cumsum(np.diff(values, prepend=values[0]) != 0)
 
 
-def _store_regions(rows: Sequence[Row], batch: Batch) -> np.ndarray:
+def _store_regions(rows: Sequence[Row], batch: dict[str, Any]) -> np.ndarray:
     """Add each distinct image to `batch` once; returns (B,), where each row's regions begin."""
     images: list[Regions] = []
     masks: list[np.ndarray] = []

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from uniter_data.batching.gather import get_gather_index
-from uniter_data.batching.packing import Batch
 
 
 class Item(tuple):
@@ -20,6 +19,9 @@ class Item(tuple):
         item = cls(fields)
         item.pad_id = pad_id
         return item
+
+
+PaddedBatch = dict[str, Any]  # under UNITER's keys
 
 
 def pad_id_of(items: Sequence[tuple]) -> int:
@@ -61,8 +63,8 @@ def pad_inputs(
     attn_masks: Sequence[Tensor],
     img_feats: Sequence[Tensor] | None = None,
     img_pos_feats: Sequence[Tensor] | None = None,
-) -> Batch:
-    """The keys that all of UNITER's collators share.
+) -> PaddedBatch:
+    """Pad the inputs into the keys that all of UNITER's collators share.
 
     input_ids: N × (L,), or N × (k, L) for k copies that share the other arguments.
     attn_masks: N × (L+R,). img_feats: N × (R, d). img_pos_feats: N × (R, 7).

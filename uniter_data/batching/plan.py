@@ -36,16 +36,12 @@ def plan_epoch(
     return [batches[number] for number in generator.permutation(len(batches))]
 
 
-def plan_by_count(examples: int, count: int, seed: int) -> list[np.ndarray]:
-    """Shuffled batches of `count` examples, which hold every index once."""
-    return np.split(
-        np.random.default_rng(seed).permutation(examples), range(count, examples, count)
-    )
-
-
 def plan_batches(sizes: np.ndarray, size: int, seed: int, by_count: bool) -> list[np.ndarray]:
-    """`size` is a number of examples if `by_count`, and else of tokens. sizes: (N,) tokens."""
-    return plan_by_count(len(sizes), size, seed) if by_count else plan_epoch(sizes, size, seed)
+    """Shuffle into batches of `size` examples if `by_count`, else tokens. sizes: (N,) tokens."""
+    if not by_count:
+        return plan_epoch(sizes, size, seed)
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    return np.split(order, range(size, len(sizes), size))
 
 
 def plan_in_order(indices: np.ndarray, sizes: np.ndarray, budget: int) -> list[np.ndarray]:

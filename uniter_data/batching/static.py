@@ -70,7 +70,7 @@ class StaticBatch:
 
     @property
     def batch(self) -> Batch:
-        return self._tensors | self._numbers
+        return Batch(self._tensors | self._numbers)
 
     def fill(self, batch: Batch) -> None:
         """`batch` must be one that the shape holds."""

@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset
 
 from uniter_data.batching.packing import Row, box_features
+from uniter_data.batching.padding import Item
 from uniter_data.errors import InputError
 from uniter_data.randomness import derive_seed, fresh_seed, uniform
-from uniter_data.storage.image_db import DetectFeatLmdb, Regions
+from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.storage.image_layout import check_region_count
+from uniter_data.storage.image_records import Regions, SelectedImages
 from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.text_db import TxtTokLmdb
 
 Index = int | tuple[int, int]  # an index, or an index with the seed of its random draws
+CLS_ONLY = np.array([0])  # the `outputs` of a row that is scored at its CLS token
 
 
 class RowDataset(Dataset):
@@ -24,6 +28,7 @@ class RowDataset(Dataset):
 
     note: str | None = None  # what was left out, for the start of a run's log
     label_digest = b""  # of any labels, so that a run is not resumed on other ones
+    masking_digest = b""  # likewise, of any masking that is not UNITER's
     is_divisible = False  # whether its task cuts an example's rows to any budget
 
     def __len__(self) -> int:
@@ -38,9 +43,13 @@ class RowDataset(Dataset):
         return self.sizes(0)
 
     def size_reader(self, seed: int) -> Callable[[int, int], np.ndarray]:
-        """Gives `sizes[first:end]`. Override it where the whole would be too large."""
+        """Return a function that gives `sizes[first:end]`. Override it if `sizes` is huge."""
         sizes = self.sizes(seed)
         return lambda first, end: sizes[first:end]
+
+    def row_bounds(self) -> dict[str, int]:
+        """The most that a batch's `max_txt_len` and `max_num_bb` can be, where that is known."""
+        return {}
 
     def in_row_order(self, indices: np.ndarray) -> np.ndarray:
         """`indices` in an order that `rows` keeps."""
@@ -75,6 +84,8 @@ class RowDataset(Dataset):
 class TxtTokDataset(RowDataset):
     """Captions alone. An item is the text record."""
 
+    _noun = "caption"  # what messages call an example
+
     def __init__(self, txt_db: TxtTokLmdb) -> None:
         self.txt_db = txt_db
 
@@ -88,7 +99,7 @@ class TxtTokDataset(RowDataset):
 
     @property
     def _follows_ids(self) -> bool:
-        """Once `ids` exists as a list, a user's subclass may have changed it."""
+        """Whether `ids` has been built as a list, which a user's subclass may have changed."""
         return "ids" in vars(self)
 
     def __len__(self) -> int:
@@ -116,15 +127,31 @@ class TxtTokDataset(RowDataset):
     def regions(self, index: int) -> Regions | None:
         return None
 
+    def request_regions(self, indices: np.ndarray) -> None:
+        """Begin to read these captions' images, as `regions` is about to be called."""
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        self.request_regions(indices)
+        return super().rows(indices, seed)
+
     def sizes(self, seed: int) -> np.ndarray:
         return self.row_lens()
+
+    def row_bounds(self) -> dict[str, int]:
+        return {"max_txt_len": int(self.txt_db.caption_lens.max()) + 2}
 
     def row_lens(self) -> np.ndarray:
         """(N,): each caption's length with CLS, SEP and its own image's regions."""
         return self.txt_db.caption_lens + 2
 
     def describe(self, index: int) -> str:
-        return f"caption {self.caption_id(index)!r} of {self.txt_db.db_dir}"
+        return f"{self._noun} {self.caption_id(index)!r} of {self.txt_db.db_dir}"
+
+    def _make_item(self, input_ids: np.ndarray, regions: Regions | None, *more: object) -> Item:
+        """Build an item: input_ids (L,) or (k, L), any features and boxes, attn_masks, `more`."""
+        attn_masks = torch.ones(input_ids.shape[-1] + len(regions or ()), dtype=torch.long)
+        image = region_tensors(regions) if regions else ()
+        return Item.of(self.txt_db.pad, torch.from_numpy(input_ids), *image, attn_masks, *more)
 
 
 class DetectFeatTxtTokDataset(TxtTokDataset):
@@ -133,25 +160,39 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
     def __init__(self, txt_db: TxtTokLmdb, img_db: DetectFeatLmdb) -> None:
         super().__init__(txt_db)
         self.img_db = img_db
+        txt_db.check_goes_with(img_db.img_dir)
         self.image_keys, self.image_of = self._image_index()
-        absent = [number for number, key in enumerate(self.image_keys) if key not in img_db]
-        if absent:
+        self._selected_images = self._select_images()
+        if absent := np.flatnonzero(self._selected_images.is_absent).tolist():
             caption = self.describe(int((self.image_of == absent[0]).argmax()))
             raise InputError(
                 f"The {caption} names the image {self.image_keys[absent[0]]!r}, which is not in "
                 f"{img_db.img_dir} ({len(absent):,} of {len(self.image_keys):,} are absent). "
                 "Name the matching image database, or run `uniter prepare-text` with --img_db."
             )
-        self.region_counts = np.fromiter(map(img_db.count, self.image_keys), np.int32)
+        self.region_counts = self._selected_images.counts
+        if len(self.region_counts):
+            largest = int(self.region_counts.argmax())
+            name = f"{img_db.img_dir}: image {self.image_keys[largest]!r}"
+            check_region_count(self.region_counts.item(largest), name)
 
     def _image_index(self) -> tuple[StringTable, np.ndarray]:
         return self.txt_db.image_index
 
+    def _select_images(self) -> SelectedImages:
+        return self.img_db.select(self.image_keys)
+
     def image(self, number: int, soft_labels: bool = False) -> Regions:
         """The regions of `image_keys[number]`."""
-        return self.img_db.regions(
-            self.image_keys[number], self.region_counts.item(number), soft_labels
-        )
+        return self._selected_images.regions(number, soft_labels)
+
+    def request_images(self, numbers: np.ndarray, soft_labels: bool = False) -> None:
+        """Begin to read these of `image_keys`. A disk serves many requests at once far faster."""
+        self._selected_images.request(numbers, soft_labels)
+
+    def request_regions(self, indices: np.ndarray, soft_labels: bool = False) -> None:
+        if not self._follows_ids:
+            self.request_images(self.image_of[indices], soft_labels)
 
     def regions(self, index: int, soft_labels: bool = False) -> Regions:
         if self._follows_ids:
@@ -174,6 +215,9 @@ class DetectFeatTxtTokDataset(TxtTokDataset):
     def row_lens(self) -> np.ndarray:
         return self.txt_db.caption_lens + 2 + self.region_counts[self.image_of]
 
+    def row_bounds(self) -> dict[str, int]:
+        return super().row_bounds() | {"max_num_bb": int(self.region_counts.max())}
+
     def _get_img_feat(self, fname: str) -> tuple[Tensor, Tensor, int]:
         """Float32 features (R, d), boxes (R, 7), and R."""
         regions = self.img_db.regions(fname)
@@ -186,13 +230,10 @@ def region_tensors(regions: Regions) -> tuple[Tensor, Tensor]:
     return features, torch.from_numpy(box_features(regions.boxes))
 
 
-def item_inputs(input_ids: np.ndarray, regions: Regions | None) -> tuple[Tensor, ...]:
-    """The fields that an item begins with: ids, any features and boxes, and `attn_masks`.
-
-    input_ids: (L,) or (k, L).
-    """
-    attn_masks = torch.ones(input_ids.shape[-1] + len(regions or ()), dtype=torch.long)
-    return torch.from_numpy(input_ids), *(region_tensors(regions) if regions else ()), attn_masks
+def joint_bounds(bounds: Sequence[dict[str, int]]) -> dict[str, int]:
+    """Combine several datasets' `row_bounds`. A bound that one of them lacks is dropped."""
+    known = (name for name in bounds[0] if all(name in each for each in bounds))
+    return {name: max(each[name] for each in bounds) for name in known}
 
 
 def get_ids_and_lens(txt_db: TxtTokLmdb) -> tuple[list[int], list[str]]:
@@ -236,6 +277,9 @@ class ConcatDatasetWithLens(ConcatDataset, RowDataset):
     def largest_sizes(self) -> np.ndarray:
         return np.concatenate([dataset.largest_sizes() for dataset in self.datasets])
 
+    def row_bounds(self) -> dict[str, int]:
+        return joint_bounds([dataset.row_bounds() for dataset in self.datasets])
+
     @property
     def label_digest(self) -> bytes:  # type: ignore[override]
         return b"".join(dataset.label_digest for dataset in self.datasets)
@@ -244,7 +288,7 @@ class ConcatDatasetWithLens(ConcatDataset, RowDataset):
         return indices[np.argsort(self._locate(indices)[0], kind="stable")]
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
-        """Grouped by the dataset that they come from."""
+        """Return the rows, grouped by the dataset that they come from."""
         parts, local = self._locate(indices)
         return [
             row

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,13 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from uniter_data.errors import InputError
-from uniter_data.prepare.feature_arrays import norm_boxes
-from uniter_data.prepare.vision_models import load_vision_model, pixel_statistics
+from uniter_data.prepare.vision_models import load_vision_model, pixel_rule, weights_digest
 from uniter_data.storage.array_records import Arrays
-from uniter_data.storage.image_layout import RegionRule
+from uniter_data.storage.image_layout import RegionRule, check_region_count, norm_boxes
 
 DEFAULT_EXTRACTOR = "facebook/dinov2-small"
 MAX_IMAGE_SIZE = 2048
+_MOST_SPECIAL_TOKENS = 9  # before the patches: CLS, and registers
 Extracted = tuple[Arrays, int | None]  # a record, and its regions in use where no threshold decides
 
 
@@ -29,47 +30,74 @@ class ExtractorSettings:
     name: str = DEFAULT_EXTRACTOR
     grid: int = 0
     image_size: int = 0
+    weights: str = ""  # a digest, for a model in a local folder
+    pixels: str = ""  # "measured", where the processor does more than its usual keys say
+    white_level: int = 0  # of pictures with over 8 bits
+    pooled: bool = False  # whether the model's own pooling head gives the whole image's region
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        always = ("grid", "image_size")
+        return {key: value for key, value in asdict(self).items() if value or key in always}
+
+
+class Placement(Protocol):
+    """Where an extractor runs, and in which precision."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
 
 
 class Extractor:
     settings: ExtractorSettings
 
-    def __init__(self, model: Any, name: str, device: torch.device) -> None:
-        self.model, self.device = model.eval().to(device), device
-        self._mean, self._std = (each.to(device) for each in pixel_statistics(name))
+    def __init__(
+        self, model: Any, settings: ExtractorSettings, placement: Placement | None
+    ) -> None:
+        self.device = placement.device if placement else torch.device("cpu")
+        self._autocast = placement.autocast if placement else nullcontext
+        self.model = model.eval().to(self.device)
+        self._order, mean, std, is_stated = pixel_rule(settings.name)
+        self._mean, self._std = mean.to(self.device), std.to(self.device)
+        self.settings = replace(settings, pixels="" if is_stated else "measured")
+        if settings.pooled and not getattr(model, "use_head", False):
+            raise InputError(f"{settings.name} has no pooling head. Leave out --pooled.")
 
     def pixels(self, photograph: Image.Image) -> np.ndarray:
-        """uint8 (h, w, 3)."""
+        """Resize a photograph to the model's input: uint8 (h, w, 3)."""
         raise NotImplementedError
 
     def __call__(
         self, pixels: Sequence[np.ndarray], boxes: Sequence[np.ndarray | None]
     ) -> list[Extracted]:
-        """boxes: for each photograph, None or (n, 4) fractions to take features for as well."""
+        """Extract regions. Each of `boxes` is None, or (n, 4) fractions for more features."""
         raise NotImplementedError
 
     def normalised(self, pixels: np.ndarray) -> Tensor:
         """uint8 (B, h, w, 3) → (B, 3, h, w)."""
-        return (
-            torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) - self._mean
-        ) / self._std
+        channels = torch.from_numpy(pixels[..., self._order].copy()).to(self.device)
+        return (channels.permute(0, 3, 1, 2) - self._mean) / self._std
 
 
 class GridExtractor(Extractor):
     """The whole image, then an N×N grid row by row. Photographs are squeezed, never cropped."""
 
-    def __init__(self, model: Any, settings: ExtractorSettings, device: torch.device) -> None:
-        super().__init__(getattr(model, "vision_model", model), settings.name, device)
+    def __init__(
+        self, model: Any, settings: ExtractorSettings, placement: Placement | None
+    ) -> None:
+        super().__init__(getattr(model, "vision_model", model), settings, placement)
         patch = getattr(self.model.config, "patch_size", 1)
         size = max(1, round((settings.image_size or 224) / patch)) * patch
-        self.settings = replace(settings, grid=settings.grid or 4, image_size=size)
+        self.settings = replace(self.settings, grid=settings.grid or 4, image_size=size)
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {name: True for name in ("interpolate_pos_encoding",) if name in accepted}
         grid = self.settings.grid
-        side = self.feature_maps([np.zeros((size, size, 3), np.uint8)])[1].size(1)
+        check_region_count(1 + grid * grid, f"With --grid {grid}, an image")
+        side = self._checked_side(size)
         if grid > side:
             raise InputError(
                 f"At {size} pixels, {settings.name} sees only {side}×{side} cells, fewer than "
@@ -77,6 +105,20 @@ class GridExtractor(Extractor):
             )
         rows, columns = np.divmod(np.arange(grid * grid), grid)
         self._cells = np.stack([columns, rows, columns + 1, rows + 1], axis=1) / grid
+
+    def _checked_side(self, size: int) -> int:
+        """Return the feature map's side. Refuses a model that masks or shuffles its patches."""
+        noise = [np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)]
+        try:
+            first, second = (self.feature_maps(noise)[1] for _ in range(2))
+            if (first - second).norm() > 0.01 * first.norm():
+                raise ValueError("it draws its patches at random")
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.settings.name} gives no grid of features ({error}). Choose another "
+                "--extractor."
+            ) from None
+        return first.size(1)
 
     def __str__(self) -> str:
         name, grid, size = self.settings.name, self.settings.grid, self.settings.image_size
@@ -89,12 +131,18 @@ class GridExtractor(Extractor):
     @torch.no_grad()
     def feature_maps(self, pixels: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
         """Each whole image's feature (B, d), and its map (B, side, side, d)."""
-        states = self.model(self.normalised(np.stack(pixels)), **self._options).last_hidden_state
-        if states.dim() == 4:
+        with self._autocast():
+            output = self.model(self.normalised(np.stack(pixels)), **self._options)
+        states = output.last_hidden_state.float()
+        if states.dim() == 4 and states.size(2) == states.size(3):
             return states.mean((2, 3)), states.permute(0, 2, 3, 1)
         side = int(states.size(1) ** 0.5)
+        if states.dim() != 3 or states.size(1) - side * side > _MOST_SPECIAL_TOKENS:
+            raise ValueError(f"its states have the shape {tuple(states.shape[1:])}")
         patches = states[:, -side * side :]
         whole = states[:, 0] if states.size(1) > side * side else patches.mean(1)
+        if self.settings.pooled:
+            whole = output.pooler_output.float()
         return whole, patches.unflatten(1, (side, side))
 
     def __call__(
@@ -124,11 +172,13 @@ def _pooled(feature_map: Tensor, corners: np.ndarray) -> Tensor:
 class DetrExtractor(Extractor):
     """Detected objects, most confident first, with class probabilities."""
 
-    def __init__(self, model: Any, settings: ExtractorSettings, device: torch.device) -> None:
-        super().__init__(model, settings.name, device)
+    def __init__(
+        self, model: Any, settings: ExtractorSettings, placement: Placement | None
+    ) -> None:
+        super().__init__(model, settings, placement)
         if settings.grid:
             raise InputError(f"{settings.name} detects objects, and has no grid. Leave out --grid.")
-        self.settings = replace(settings, image_size=settings.image_size or 800)
+        self.settings = replace(self.settings, image_size=settings.image_size or 800)
 
     def __str__(self) -> str:
         return f"{self.settings.name} at {self.settings.image_size} pixels, as detected objects"
@@ -150,13 +200,15 @@ class DetrExtractor(Extractor):
             padded[number, : image.shape[0], : image.shape[1]] = image
             mask[number, : image.shape[0], : image.shape[1]] = 1
         mask = mask.to(self.device)
-        output = self.model(pixel_values=self.normalised(padded) * mask[:, None], pixel_mask=mask)
-        outputs = (output.last_hidden_state, output.logits.softmax(-1), output.pred_boxes)
-        return [detections(*image) for image in zip(*(o.cpu().numpy() for o in outputs))]
+        with self._autocast():
+            inputs = self.normalised(padded) * mask[:, None]
+            output = self.model(pixel_values=inputs, pixel_mask=mask)
+        outputs = (output.last_hidden_state, output.logits.float().softmax(-1), output.pred_boxes)
+        return [detections(*image) for image in zip(*(o.float().cpu().numpy() for o in outputs))]
 
 
 def detections(features: np.ndarray, classes: np.ndarray, boxes: np.ndarray) -> Extracted:
-    """features: (Q, d). classes: (Q, C), "no object" last. boxes: (Q, 4) centres and sizes."""
+    """Make a record of features (Q, d), classes (Q, C; "no object" last), boxes (Q, 4; cxcywh)."""
     conf = classes[:, :-1].max(1, keepdims=True)
     corners = np.concatenate([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
     arrays = {
@@ -174,16 +226,21 @@ def regions_in_use(extracted: Extracted, rule: RegionRule) -> int:
     return count or rule.count(len(arrays["features"]), arrays.get("conf"))
 
 
-def load_extractor(settings: ExtractorSettings, device: torch.device | None = None) -> Extractor:
-    """On a GPU, if there is one and no `device` is given."""
+def load_extractor(settings: ExtractorSettings, placement: Placement | None = None) -> Extractor:
+    """Load an extractor. Without a `placement`, it runs on the CPU in float32."""
     if settings.image_size > MAX_IMAGE_SIZE:
         raise InputError(f"--image_size is over the limit of {MAX_IMAGE_SIZE} pixels. Lower it.")
-    if Path(settings.name).is_dir():  # so that it is found again from another folder
-        settings = replace(settings, name=str(Path(settings.name).resolve()))
-    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each size of photograph
+    is_local = Path(settings.name).is_dir()
+    if settings.weights and not is_local:  # or a stranger's model of that name might be fetched
+        raise InputError(
+            f"The extractor {settings.name} was a local folder, and is not here. Put it at that "
+            "path, or name stored images, with --img_db."
+        )
     model = load_vision_model(settings.name)
+    if is_local:  # absolute, so that it is found again from another folder
+        path, digest = Path(settings.name).resolve(), weights_digest(model)
+        settings = replace(settings, name=str(path), weights=digest)
     if getattr(model, "vision_model", model).main_input_name != "pixel_values":
         raise InputError(f"{settings.name} is not an image model. Try {DEFAULT_EXTRACTOR}.")
     is_detr = model.config.model_type == "detr"
-    return (DetrExtractor if is_detr else GridExtractor)(model, settings, device)
+    return (DetrExtractor if is_detr else GridExtractor)(model, settings, placement)

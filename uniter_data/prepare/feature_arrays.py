@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from uniter_data.errors import InputError
-from uniter_data.files.columns import plain
+from uniter_data.readers.columns import plain
 from uniter_data.storage.array_records import Arrays
-from uniter_data.storage.image_layout import RegionRule
+from uniter_data.storage.image_layout import BOX_SLACK, RegionRule, check_fractions, norm_boxes
 
 _NAMES = {
     "id": "image_id image_ids img_id img_ids id ids key keys image_name image_names file_name",
@@ -27,20 +26,14 @@ SCALARS = f"{_NAMES['width']} {_NAMES['height']}".split()
 SPELLINGS = [
     name for role in _NAMES if role not in ("id", "count", "spans") for name in _NAMES[role].split()
 ]
-BOX_SLACK = 0.1  # detectors let boxes cross the edge a little
 
 
 def role_of(name: str) -> str | None:
     return _ROLES.get(plain(name))
 
 
-def norm_boxes(corners: np.ndarray) -> np.ndarray:
-    """(n, 4) fractions x1, y1, x2, y2 → (n, 6), with w and h."""
-    return np.concatenate([corners, corners[:, 2:] - corners[:, :2]], axis=1)
-
-
 def image_arrays(named: Mapping[str, Any]) -> Arrays:
-    """ValueError says what is missing. Boxes are x1, y1, x2, y2, in pixels if a size is given."""
+    """Make a record, or raise ValueError. Boxes are x1, y1, x2, y2; pixels need a size."""
     found = {role_of(name): np.asarray(value) for name, value in named.items()}
     boxes = found.get("norm_bb", found.get("boxes"))
     if "features" not in found or boxes is None:
@@ -58,24 +51,25 @@ def image_arrays(named: Mapping[str, Any]) -> Arrays:
     return {"features": found["features"], "norm_bb": norm_bb, **others}
 
 
-def are_fractions(norm_bb: np.ndarray) -> bool:
-    """norm_bb: (n, 6). Non-finite values are a fault of another kind."""
-    return not ((norm_bb < -BOX_SLACK) | (norm_bb > 1 + BOX_SLACK)).any()
+def non_finite_array(arrays: Mapping[str, np.ndarray]) -> str | None:
+    """The first array with a NaN or an infinity, by a name for messages."""
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            return {"norm_bb": "boxes", "conf": "confidences"}.get(name, name)
+    return None
 
 
-def check_fractions(norm_bb: np.ndarray) -> None:
-    """norm_bb: (n, 6)."""
-    if not are_fractions(norm_bb):
-        raise InputError(
-            f"its boxes (norm_bb) go from {norm_bb.min():g} to {norm_bb.max():g}, and must be "
-            "fractions of the image. Divide pixels by its width and height, or give them as boxes "
-            "(x1, y1, x2, y2) beside image_w and image_h. In a TSV, a header row settles which of "
-            "the two comes first."
-        )
+def check_imported_boxes(norm_bb: np.ndarray) -> None:
+    """Refuse imported boxes (n, 6) that are not fractions of the image."""
+    other_way = (
+        ", or give them as boxes (x1, y1, x2, y2) beside image_w and image_h. In a TSV, a header "
+        "row settles which of the two comes first"
+    )
+    check_fractions(norm_bb, "its boxes (norm_bb)", other_way)
 
 
 def confident_first(arrays: Mapping[str, np.ndarray], rule: RegionRule) -> Mapping[str, np.ndarray]:
-    """A database uses the first regions, so those that `rule` keeps move there, in their order."""
+    """Move the regions that `rule` keeps to the front, in order, as a database uses the first."""
     if "conf" not in arrays or arrays["conf"].size != len(arrays["features"]):
         return arrays
     with np.errstate(over="ignore"):

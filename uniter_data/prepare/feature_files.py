@@ -4,20 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uniter_data.errors import InputError
-from uniter_data.files.lines import Broken
-from uniter_data.prepare.feature_arrays import SCALARS, SPELLINGS, image_arrays, norm_boxes
-from uniter_data.prepare.feature_tsv import tsv_source
-from uniter_data.prepare.sources import ImageRecord, ImageSource, Records, Wanted, identity_of
+from uniter_data.fit import same_extractor
+from uniter_data.prepare.feature_arrays import SCALARS, SPELLINGS, image_arrays
+from uniter_data.prepare.sources import ImageEvents, ImageRecord, ImageSource, Wanted, identity_of
+from uniter_data.readers.records import Broken
 from uniter_data.storage.array_records import DECODE_ERRORS, decode_npz
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.image_writer import ARRAY_NAMES, shape_problem
 from uniter_data.storage.origins import Origin, read_origins
 
-__all__ = ["merged_source", "norm_boxes", "npz_source", "read_feature_file", "tsv_source"]
-
 
 def read_feature_file(path: Path, key: str = "") -> ImageRecord | Broken:
-    """One image's .npz, under UNITER's names or another tool's."""
+    """Read one image's .npz, whose arrays have UNITER's names or another tool's."""
     try:
         arrays = decode_npz(path, ARRAY_NAMES)
         if "features" not in arrays or "norm_bb" not in arrays:
@@ -26,13 +24,12 @@ def read_feature_file(path: Path, key: str = "") -> ImageRecord | Broken:
         return Broken(str(path), f"it cannot be read ({error})")
     if problem := shape_problem(arrays):
         return Broken(str(path), problem)
-    return ImageRecord(
-        str(path), key, arrays, None if "conf" in arrays else len(arrays["features"])
-    )
+    count = None if "conf" in arrays else len(arrays["features"])
+    return ImageRecord(str(path), key, arrays, count)
 
 
 def npz_source(folder: Path, files: Mapping[str, str]) -> ImageSource:
-    def read(wanted: Wanted) -> Records:
+    def read(wanted: Wanted) -> ImageEvents:
         source = str(folder.absolute())
         for number, (key, name) in enumerate(files.items()):
             if wanted(number, key):
@@ -48,7 +45,7 @@ def npz_source(folder: Path, files: Mapping[str, str]) -> ImageSource:
 def merged_source(databases: Sequence[DetectFeatLmdb]) -> ImageSource:
     first = databases[0]
     for other in databases[1:]:
-        if other.meta.get("extractor") != first.meta.get("extractor"):
+        if not same_extractor(*(db.meta.get("extractor", {}) for db in (first, other))):
             raise InputError(
                 f"{first.img_dir} and {other.img_dir} were made by different extractors or "
                 "settings. Extract them again with the same flags."
@@ -58,7 +55,7 @@ def merged_source(databases: Sequence[DetectFeatLmdb]) -> ImageSource:
         if missing := [index for index in range(total) if [index, total] not in shards]:
             raise InputError(f"Shard {missing[0]}/{total} is not among those to merge. Add it.")
 
-    def read(wanted: Wanted) -> Records:
+    def read(wanted: Wanted) -> ImageEvents:
         images = (
             (db, key, origins.get(key))
             for db in databases

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from uniter_data.errors import InputError
-from uniter_data.files.columns import as_name
-from uniter_data.files.containers import import_extra
-from uniter_data.files.lines import Broken, TextFile
+from uniter_data.errors import InputError, first_line
 from uniter_data.prepare.feature_arrays import image_arrays, role_of
-from uniter_data.prepare.image_keys import path_of
-from uniter_data.prepare.sources import ImageRecord, ImageSource, Records, Wanted, identity_of
+from uniter_data.prepare.sources import ImageEvents, ImageRecord, ImageSource, Wanted, identity_of
+from uniter_data.readers.columns import as_name
+from uniter_data.readers.containers import damaged, import_extra
+from uniter_data.readers.image_keys import path_of
+from uniter_data.readers.lines import TextFile
+from uniter_data.readers.records import Broken
 from uniter_data.storage.array_records import MAX_RECORD_BYTES
 from uniter_data.storage.image_writer import shape_problem
 from uniter_data.storage.json_files import read_json_map
@@ -27,12 +28,14 @@ _Images = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 def hdf5_source(path: Path, image_ids: Path | None) -> ImageSource:
     h5py = import_extra("h5py", "hdf5", path)
 
-    def read(wanted: Wanted) -> Records:
+    def read(wanted: Wanted) -> ImageEvents:
         try:
-            file = h5py.File(path, "r", locking=False)
-        except OSError as error:
-            raise InputError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
-        with file:
+            yield from images_of(wanted)
+        except (OSError, RuntimeError, KeyError, AttributeError, UnicodeError) as error:
+            raise damaged(path, first_line(error)) from None
+
+    def images_of(wanted: Wanted) -> ImageEvents:
+        with h5py.File(path, "r", locking=False) as file:
             datasets = {
                 role_of(name): item for name, item in file.items() if hasattr(item, "shape")
             }
@@ -53,7 +56,7 @@ def hdf5_source(path: Path, image_ids: Path | None) -> ImageSource:
 def _record(where: str, key: str, load: Callable, origin: Origin) -> ImageRecord | Broken:
     try:
         arrays = image_arrays(load())
-    except (ValueError, TypeError, IndexError, OSError) as error:
+    except (ValueError, TypeError, IndexError) as error:
         return Broken(where, str(error))
     if problem := shape_problem(arrays):
         return Broken(where, problem)
@@ -68,7 +71,7 @@ def _read(dataset: Any, *place: int | slice) -> np.ndarray:
 
 
 def _named(group: Any) -> _Images:
-    """Groups as ID/features, or arrays as ID_features."""
+    """Yield the images of a file that has groups as ID/features, or arrays as ID_features."""
 
     def load(items: dict[str, Any], attributes: Any) -> dict[str, Any]:
         wanted = {name: item for name, item in items.items() if role_of(name)}
@@ -76,7 +79,9 @@ def _named(group: Any) -> _Images:
 
     flat: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, item in group.items():
-        if item is not None and not hasattr(item, "shape"):
+        if item is None:  # how h5py gives what it cannot open
+            raise OSError(f"{name!r} cannot be opened")
+        if not hasattr(item, "shape"):
             if any(role_of(inner) == "features" for inner in item):
                 yield item.name.lstrip("/"), partial(load, item, item.attrs)
             else:
@@ -91,7 +96,7 @@ def _named(group: Any) -> _Images:
 
 
 def _stacked(path: Path, datasets: dict[str | None, Any], image_ids: Path | None) -> _Images:
-    """Arrays of (images, regions, ...), or of (all regions, ...) with each image's span."""
+    """Yield the images of arrays of (images, regions, ...), or (all regions, ...) with spans."""
     count = len(datasets.get("spans", datasets["features"]))
     if image_ids is not None:
         names = _listed(image_ids)
@@ -128,6 +133,6 @@ def _listed(path: Path) -> list[str]:
         raise InputError(f"{path} is a pickle, and could run code. Save it as a JSON map.")
     file = TextFile(path)
     if not file.head()[0].lstrip().startswith("{"):
-        return [name for _, line in file.lines() if (name := line.strip(' \t,;"'))]
+        return file.listed_names()
     rows = {str(row): name for name, row in read_json_map(path, is_typed=True).items()}
     return [rows.get(str(row), "") for row in range(len(rows))]

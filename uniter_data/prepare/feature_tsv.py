@@ -10,16 +10,17 @@ from itertools import islice
 import numpy as np
 
 from uniter_data.errors import InputError
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.records import EMPTY, HEADER, TITLE, Passed
 from uniter_data.prepare.feature_arrays import image_arrays, role_of
-from uniter_data.prepare.image_keys import path_of
 from uniter_data.prepare.sources import ImageEvents, ImageRecord, ImageSource, Wanted, identity_of
+from uniter_data.readers.image_keys import path_of
+from uniter_data.readers.lines import TextFile
+from uniter_data.readers.records import EMPTY, HEADER, TITLE, Broken, Passed
 from uniter_data.storage.array_records import Arrays
 from uniter_data.storage.origins import Origin
 
 _MAX_LINE = 100_000_000
 _HEAD_ROWS = 20
+_FEWEST_DISTINCT = 6  # a few numbers may be alike by chance
 _LONGEST_HEADER = 2000
 _LAYOUTS = {
     2: ("VinVL", "id json"),
@@ -31,11 +32,17 @@ _LAYOUTS = {
 _FLOATS = {2: "<f2", 4: "<f4", 8: "<f8"}
 
 
-def tsv_source(file: TextFile, dtype: str = "float32") -> ImageSource:
-    """`dtype` is the features'. Nothing in the file tells it."""
+def tsv_source(file: TextFile, given_dtype: str | None = None) -> ImageSource:
+    """Open a TSV of features. It names no type, so float32 is assumed unless they look wrong."""
     rows = (fields for _, line in file.lines(_MAX_LINE) if (fields := _fields(line)))
     head = list(islice(rows, _HEAD_ROWS))
     layout, roles = _layout(file, head)
+    dtype = given_dtype or "float32"
+    if given_dtype is None and (likely := _likely_dtype(head, roles)) != dtype:
+        raise InputError(
+            f"The features of {file} look like {likely}, and the file does not say. Pass "
+            f"--feature_dtype {likely}, or else --feature_dtype {dtype}."
+        )
     widths: Counter[int] = Counter()
     for fields in head:
         with suppress(ValueError):
@@ -71,14 +78,36 @@ def tsv_source(file: TextFile, dtype: str = "float32") -> ImageSource:
                 except ValueError as error:
                     yield Broken(where, str(error))
 
-    return ImageSource.of(
-        f"a TSV in {layout}",
-        identity_of(iter([file.path])) + dtype * (dtype != "float32"),
+    return ImageSource(
+        f"a TSV in {layout}, with features of {dtype}, {width:,} wide",
+        identity_of([file.path]) + ("" if dtype == "float32" else dtype),
         None,
         events,
         is_imported=True,
         hint=f"Features were read as {dtype}, {width:,} wide; --feature_dtype names another type.",
     )
+
+
+def _likely_dtype(head: Sequence[Sequence[str]], roles: Sequence[str]) -> str:
+    """Guess the features' type. Read as too narrow a one, every second number is noise."""
+    payloads = []
+    for fields in head:
+        with suppress(ValueError, KeyError):
+            payloads.append(_bytes(_unpacked_row(fields, roles)["features"]))
+    for size, dtype in _FLOATS.items():
+        whole = [payload for payload in payloads if len(payload) % (2 * size) == 0]
+        pairs = np.frombuffer(b"".join(whole), dtype).reshape(-1, 2)
+        if len(pairs) and np.isfinite(pairs).all() and _are_alike(*pairs.T):
+            return np.dtype(dtype).name
+    return "float32"
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two (n,) are of one order of magnitude, as an extractor's numbers are."""
+    bits = [np.log2(np.abs(values[values != 0]).astype(float)) for values in (first, second)]
+    if min(map(len, bits)) == 0 or len(np.unique(first)) < _FEWEST_DISTINCT:
+        return False
+    return bool(max(map(np.std, bits)) < 3.5 and abs(bits[0].mean() - bits[1].mean()) < 2)
 
 
 def _fields(line: str) -> list[str]:
@@ -127,10 +156,8 @@ def _row(fields: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
 
 
 def _arrays(fields: Sequence[str], roles: Sequence[str], dtype: str, width: int = 0) -> Arrays:
-    """A row narrower than `width` was cut short."""
-    row = _row(fields, roles)
-    if "json" in row or row["features"].startswith("{"):
-        row = _unpacked(row.get("json") or row["features"])
+    """Decode one line's arrays. Features narrower than `width` mean that it was cut short."""
+    row = _unpacked_row(fields, roles)
     boxes = next((_bytes(row[role]) for role in ("boxes", "norm_bb") if role in row), None)
     count = int(float(row["count"]) % 2**31) if "count" in row else len(boxes or b"") // 16
     if count < 1:
@@ -157,9 +184,13 @@ def _arrays(fields: Sequence[str], roles: Sequence[str], dtype: str, width: int 
     return image_arrays({**named, "features": features})
 
 
-def _unpacked(text: str) -> dict[str, str]:
+def _unpacked_row(fields: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
+    """Return a line's fields by role, and unpack the JSON object that holds VinVL's."""
+    row = _row(fields, roles)
+    if "json" not in row and not row["features"].startswith("{"):
+        return row
     try:
-        content = json.loads(text)
+        content = json.loads(row.get("json") or row["features"])
         return {"count": str(content["num_boxes"]), "features": str(content["features"])}
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError("it is not a JSON object with num_boxes and features") from None
@@ -171,14 +202,14 @@ def _bytes(text: str) -> bytes:
 
 
 def _floats(payload: bytes, count: int, dtype: np.dtype | str) -> np.ndarray:
-    """(count, any)."""
+    """Decode `payload` as an array of `count` rows."""
     if not payload or len(payload) % (count * np.dtype(dtype).itemsize):
         raise ValueError(f"{len(payload):,} bytes are no {count} rows of {np.dtype(dtype).name}")
     return np.frombuffer(payload, dtype).reshape(count, -1)
 
 
 def _probabilities(payload: bytes, count: int, dtype: str) -> np.ndarray:
-    """Beside float16 features they may be of either type, but only one makes them sum to 1."""
+    """Decode class probabilities as float32 if they then sum to 1, and else as `dtype`."""
     if dtype != "float32" and len(payload) % (4 * count) == 0:
         single = _floats(payload, count, "<f4")
         if np.allclose(single.sum(1), 1, atol=0.05):

@@ -4,43 +4,54 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from uniter_data.errors import InputError
-from uniter_data.files.archives import shards_among
-from uniter_data.files.containers import container_of
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.records import Passed
-from uniter_data.files.visual_genome import read_phrases
 from uniter_data.prepare.downstream.annotated_images import annotated_source, read_boxed_images
 from uniter_data.prepare.extractors import (
     Extractor,
     ExtractorSettings,
     GridExtractor,
+    Placement,
     load_extractor,
     regions_in_use,
 )
-from uniter_data.prepare.feature_arrays import check_fractions, confident_first
-from uniter_data.prepare.feature_files import merged_source, npz_source, tsv_source
+from uniter_data.prepare.feature_arrays import (
+    check_imported_boxes,
+    confident_first,
+    non_finite_array,
+)
+from uniter_data.prepare.feature_files import merged_source, npz_source
 from uniter_data.prepare.feature_hdf5 import hdf5_source
-from uniter_data.prepare.image_keys import KeyMatcher
+from uniter_data.prepare.feature_tsv import tsv_source
+from uniter_data.prepare.known_images import KnownImages, open_appender
 from uniter_data.prepare.photograph_inputs import SHARD_KINDS, in_shards
 from uniter_data.prepare.photographs import photograph_source, streamed_source
-from uniter_data.prepare.skipping import BROKEN, Examples, Skipper
 from uniter_data.prepare.sources import (
     ImageRecord,
     ImageSource,
     identity_of,
     joined_source,
     keyed_files,
-    listed_images,
 )
+from uniter_data.readers.archives import listed_images, shards_among
+from uniter_data.readers.containers import container_of
+from uniter_data.readers.image_keys import KeyMatcher
+from uniter_data.readers.lines import TextFile
+from uniter_data.readers.options import ReadOptions
+from uniter_data.readers.records import Broken, Passed
+from uniter_data.readers.skipping import BROKEN, KNOWN, Samples, Skipper
+from uniter_data.readers.visual_genome import read_phrases
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.image_layout import RegionRule
 from uniter_data.storage.image_writer import DetectFeatLmdbWriter
+from uniter_data.storage.lmdb_store import check_key
+from uniter_data.storage.origins import Origin
+
+CUT = "cut_to_layout"  # in meta.json: region flags were given, though with their default values
 
 
 @dataclass(kw_only=True)
@@ -48,6 +59,7 @@ class ImageJob:
     sources: Sequence[Path]
     output_dir: Path
     extractor: ExtractorSettings = field(default_factory=ExtractorSettings)
+    placement: Placement | None = None  # of the extractor
     boxes: Path | None = None  # Visual Genome's regions, COCO's instances, or VCR's questions
     image_data: Path | None = None
     batch_size: int = 32
@@ -55,10 +67,10 @@ class ImageJob:
     rule: RegionRule | None = None  # if given, it also cuts sources that choose their own regions
     compress: bool = False
     overwrite: bool = False
-    feature_dtype: str = "float32"  # of a TSV's payload
+    append: bool = False
+    feature_dtype: str | None = None  # of a TSV's payload
     image_ids: Path | None = None  # names the rows of an HDF5 file
-    image_column: str | None = None  # of a table that holds photographs
-    key_by_content: bool = False
+    reading: ReadOptions = field(default_factory=ReadOptions)  # of shards
     box_order: Path | None = None  # iid_to_ann_ids, for COCO's `boxes`
     metadata_dir: Path | None = None  # for VCR's
 
@@ -67,7 +79,7 @@ class ImageJob:
 class ImageSummary:
     images: int
     continued: int  # those that an interrupted run had done
-    examples: Examples = field(default_factory=Examples)  # each: where, key, regions
+    samples: Samples = field(default_factory=Samples)  # each: where, key, regions
 
 
 def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
@@ -99,14 +111,11 @@ def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
     if job.boxes is not None and (shards or len(photographs) > 1):
         raise InputError("--boxes needs the photographs in one folder. Name that.")
     for shard in shards[:1]:  # a wrong file is refused before the extractor is fetched
-        next(in_shards([shard], job.image_column, job.key_by_content), None)
-    extractor = load_extractor(job.extractor)
+        next(in_shards([shard], job.reading), None)
+    extractor = load_extractor(job.extractor, job.placement)
     sources = [_photographs(job, path, folders[path], extractor, skipper) for path in photographs]
     if shards:
-        stream = partial(in_shards, shards, job.image_column, job.key_by_content)
-        source = streamed_source(shards, stream, extractor, job.batch_size)
-        source.identity += f"{job.image_column}{job.key_by_content}"
-        sources.append(source)
+        sources.append(streamed_source(shards, job.reading, extractor, job.batch_size))
     return joined_source(sources, others)
 
 
@@ -115,7 +124,7 @@ def _is_npz(name: str) -> bool:
 
 
 def _folder_files(folder: Path, others: list[Passed]) -> dict[str, str]:
-    """Key → relative path. The folder's remaining files join `others`."""
+    """Map each image's key to its relative path. The remaining files are added to `others`."""
     names, passed = listed_images(folder)
     if not names and any(file.where.endswith("_info.npy") for file in passed):
         raise InputError(
@@ -168,7 +177,7 @@ def _photographs(
 def _given_boxes(
     path: Path, image_data: Path | None, matcher: KeyMatcher, skipper: Skipper
 ) -> dict[str, np.ndarray]:
-    """Key → (n, 4) fractions."""
+    """Read Visual Genome's boxes, and map each image's key to their (n, 4) fractions."""
     corners: dict[str, array] = defaultdict(lambda: array("f"))
     find = lru_cache(maxsize=16)(matcher.find)
     for row in read_phrases(path, image_data):
@@ -188,60 +197,80 @@ def prepare_images(
     skipper: Skipper,
     advance: Callable[[int], None] = lambda count: None,
 ) -> ImageSummary:
-    # A database to merge may be made of links into the output.
-    stores = [store for path in job.sources for store in path.glob("*/data.mdb")]
     index, shards = job.shard or (0, 1)
-    meta = source.meta | ({"shard": [index, shards]} if job.shard else {})
-    with DetectFeatLmdbWriter(
-        job.output_dir,
-        job.rule or source.layout or RegionRule(),
-        compress=job.compress,
-        meta=meta,
-        overwrite=job.overwrite,
-        job=source.identity,
-        inputs=[
-            *job.sources,
-            *stores,
-            job.boxes,
-            job.image_data,
-            job.box_order,
-            job.metadata_dir,
-            job.image_ids,
-            job.extractor.name,
-        ],
-    ) as writer:
-        summary = ImageSummary(0, len(writer))
+    with _writer(job, source) as writer:
+        summary, known = ImageSummary(0, len(writer)), KnownImages(writer)
         advance(len(writer))
 
-        def wanted(number: int, key: str) -> bool:
-            skipper.left_out["other shards"] += number % shards != index
-            return number % shards == index and key not in writer
+        def wanted(number: int, key: str, origin: Callable[[], Origin] | None = None) -> bool:
+            if number % shards != index:
+                skipper.left_out["other shards"] += 1
+            elif origin and known.has_photograph(key, origin):
+                skipper.left_out[KNOWN] += 1
+                advance(1)
+            else:
+                return key not in writer
+            return False
 
-        for record in (source.events or source.read)(wanted):
+        for record in source.events(wanted):
             advance(isinstance(record, ImageRecord | Broken))
             if not isinstance(record, ImageRecord):
                 skipper.take(record)
                 continue
+            if name := non_finite_array(record.arrays):
+                skipper.skip(Broken(record.where, f"its {name} hold NaN or infinity"))
+                continue
+            check_key(record.key, record.where)
             try:
-                regions = _add(writer, record, source, job.rule)
+                regions = _add(writer, known, record, source, job.rule)
             except InputError as error:
                 raise InputError(f"{record.where}: {error} {source.hint}".strip()) from None
-            summary.examples.offer((record.where, record.key, regions))
-        if not len(writer) and not job.shard:
+            if regions is None:
+                skipper.left_out[KNOWN] += 1
+            else:
+                summary.samples.offer((record.where, record.key, regions))
+        if not (len(writer) or job.shard or skipper.left_out[KNOWN]):
             fix = source.hint or "Check the files."
             raise InputError(f"No image of {job.sources[0]} could be read. {fix}")
         summary.images = len(writer)
         return summary
 
 
+def _writer(job: ImageJob, source: ImageSource) -> DetectFeatLmdbWriter:
+    precision = job.placement.precision if job.placement else "fp32"
+    identity = source.identity + ("" if precision == "fp32" else precision)
+    if job.append:
+        return open_appender(job.output_dir, source, identity)
+    meta = source.meta | ({"shard": list(job.shard)} if job.shard else {})
+    meta |= {CUT: True} if job.rule == RegionRule() else {}
+    # A database to merge may be made of links into the output.
+    stores = [store for path in job.sources for store in path.glob("*/data.mdb")]
+    side_inputs = [job.boxes, job.image_data, job.box_order, job.metadata_dir, job.image_ids]
+    return DetectFeatLmdbWriter(
+        job.output_dir,
+        job.rule or source.layout or RegionRule(),
+        compress=job.compress,
+        meta=meta,
+        overwrite=job.overwrite,
+        job=identity,
+        inputs=[*job.sources, *stores, *side_inputs, job.extractor.name],
+    )
+
+
 def _add(
-    writer: DetectFeatLmdbWriter, record: ImageRecord, source: ImageSource, rule: RegionRule | None
-) -> str:
-    """Returns what was stored, in words."""
+    writer: DetectFeatLmdbWriter,
+    known: KnownImages,
+    record: ImageRecord,
+    source: ImageSource,
+    rule: RegionRule | None,
+) -> str | None:
+    """Returns what was stored, in words, or None for an image that the database had."""
     arrays, count = record.arrays, None if rule else record.count
     if source.is_imported:
-        check_fractions(arrays["norm_bb"])
+        check_imported_boxes(arrays["norm_bb"])
         arrays = confident_first(arrays, rule or RegionRule()) if count is None else arrays
+    if known.has_regions(record.key, arrays, count):
+        return None
     if record.origin:
         writer.note_origin(record.key, record.origin)
     writer.add(record.key, arrays, count)

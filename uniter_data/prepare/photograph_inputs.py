@@ -9,26 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from uniter_data.errors import InputError
-from uniter_data.files.archives import tar_members
-from uniter_data.files.arrow import open_arrow
-from uniter_data.files.containers import container_of
-from uniter_data.files.embedded import (
-    FAILED,
-    FINGERPRINTED_BYTES,
-    Embedded,
-    Photograph,
-    content_of,
-    fingerprint,
-    has_failed,
-    member_photograph,
-)
-from uniter_data.files.lines import Broken
-from uniter_data.files.records import Aside, Passed, Record
-from uniter_data.prepare.image_keys import Namesakes, path_of
+from uniter_data.readers.archives import tar_members
+from uniter_data.readers.columns import OPTIONAL_IMAGE
+from uniter_data.readers.containers import container_of
+from uniter_data.readers.examples import Example, ExampleReader
+from uniter_data.readers.image_keys import Namesakes, path_of
+from uniter_data.readers.images import FINGERPRINTED_BYTES, ImageRef, fingerprint, member_photograph
+from uniter_data.readers.options import ReadOptions
+from uniter_data.readers.records import Broken, Passed, SkippedInput
+from uniter_data.readers.tables import NoHeaderError
 from uniter_data.storage.origins import Origin
 
 SHARD_KINDS = ("tar", "parquet", "arrow")
-_Held = Iterator[tuple[str, Photograph, Callable[[], bytes | None]] | Aside]
+_Held = Iterator[tuple[str, ImageRef, Callable[[], bytes | None]] | SkippedInput]
 
 
 @dataclass(slots=True)
@@ -38,13 +31,13 @@ class Found:
     origin: Origin
     read: Callable[[], bytes | None] | None = None  # before the next is found; else it is a file
 
-    def fingerprinted(self) -> "Found":
-        """Without its content. A loose file is opened only now, as it may not be wanted."""
-        if self.read:
-            return replace(self, read=None)
+    def fingerprinted_origin(self) -> Origin:
+        """Return the origin with its fingerprint. A loose file is not opened before this."""
+        if self.read or not os.path.isfile(self.where):
+            return self.origin
         with open(self.where, "rb") as file:
             mark = fingerprint(file.read(FINGERPRINTED_BYTES), file.seek(0, 2))
-        return replace(self, origin=self.origin._replace(fingerprint=mark))
+        return self.origin._replace(fingerprint=mark)
 
 
 def in_folder(folder: Path, files: Mapping[str, str]) -> Iterator[Found]:
@@ -52,16 +45,12 @@ def in_folder(folder: Path, files: Mapping[str, str]) -> Iterator[Found]:
     return (Found(str(folder / name), key, Origin(source, name)) for key, name in files.items())
 
 
-def in_shards(
-    shards: Sequence[Path], image_column: str | None, by_content: bool
-) -> Iterator[Found | Aside]:
-    """A key is the photograph's whole name, as a stream cannot know which folders it will need."""
+def in_shards(shards: Sequence[Path], options: ReadOptions) -> Iterator[Found | SkippedInput]:
+    """Yield the shards' photographs. Keys keep all folders, as a later name may clash."""
     namesakes = Namesakes()
     for shard in shards:
-        is_tar = container_of(shard) == "tar"
-        held = _in_tar(shard, by_content) if is_tar else _in_table(shard, image_column, by_content)
         source = str(shard.absolute())
-        for item in held:
+        for item in _held_in(shard, options):
             if not isinstance(item, tuple):
                 yield item
                 continue
@@ -74,6 +63,12 @@ def in_shards(
                 yield Passed(where, "repeated photographs")
 
 
+def _held_in(shard: Path, options: ReadOptions) -> _Held:
+    if container_of(shard) == "tar":
+        return _in_tar(shard, options.key_by_content)
+    return _in_table(shard, options)
+
+
 def _in_tar(shard: Path, by_content: bool) -> _Held:
     for member in tar_members(shard):
         if member.is_hidden or not member.is_photograph():
@@ -83,26 +78,32 @@ def _in_tar(shard: Path, by_content: bool) -> _Held:
             yield member.where, photograph, partial(member.read, member.size)
 
 
-def _in_table(shard: Path, image_column: str | None, by_content: bool) -> _Held:
-    source = open_arrow(shard, container_of(shard))
-    embedded = Embedded.find(source, shard, image_column, by_content)
-    if embedded is None and source.head:
+def _in_table(shard: Path, options: ReadOptions) -> _Held:
+    column = replace(OPTIONAL_IMAGE, takes_several=True)
+    try:
+        reader = ExampleReader([shard], [column], options, kept=(), with_content=True)
+    except NoHeaderError as error:
+        if options.columns.get("image"):
+            raise
         raise InputError(
-            f"{shard} holds no photographs, but only {', '.join(map(repr, source.head[0]))}. "
+            f"{error} Or name the folder or shards that hold the photographs."
+        ) from None
+    if not reader.first.image_cells.photograph_columns:
+        raise InputError(
+            f"{shard} holds no photographs, but only {', '.join(map(repr, reader.first.header))}. "
             "Name the folder or the shards that hold them."
         )
-    for row in source.events():
-        assert isinstance(row, Record) and embedded
-        if has_failed(row.fields):
-            yield Passed(row.where, FAILED)
-        elif photograph := embedded.photograph(row.fields):
-            yield row.where, photograph, partial(content_of, row.fields[embedded.column])
+    for row in reader.events():
+        if not isinstance(row, Example):
+            yield row
+        elif held := [image for image in row.images if image.content]:
+            yield from ((row.where, image, partial(getattr, image, "content")) for image in held)
         else:
             yield Broken(row.where, "it has no photograph")
 
 
 def stored_photographs(origins: Mapping[str, Origin]) -> Iterator[tuple[str, bytes]]:
-    """Those that are still where they were read, and unchanged, with their keys."""
+    """Yield the key and bytes of each photograph that is unchanged and where it was read."""
     shards: dict[Path, dict[int | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key, (source, name, mark) in origins.items():
         path = Path(source, name)
@@ -115,8 +116,7 @@ def stored_photographs(origins: Mapping[str, Origin]) -> Iterator[tuple[str, byt
             shards[Path(source)][mark].append(key)
     for shard, wanted in shards.items():
         with suppress(InputError):
-            is_tar = container_of(shard) == "tar"
-            for item in _in_tar(shard, False) if is_tar else _in_table(shard, None, False):
+            for item in _held_in(shard, ReadOptions()):
                 if isinstance(item, tuple) and (keys := wanted.pop(item[1].fingerprint, [])):
                     yield from ((key, item[2]() or b"") for key in keys)
                 if not wanted:

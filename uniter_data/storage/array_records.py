@@ -8,10 +8,10 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -19,6 +19,8 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 DECODE_ERRORS = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 MAX_RECORD_BYTES = 1 << 30
+_HEADER_SLACK = 32  # a header's length varies a little with the array's shape
+_SMALLEST_GAP = 8192  # reading over a smaller one is cheaper than a second request
 
 # A name, then an array's map up to the first byte of its data, as msgpack-numpy writes it.
 _ARRAY_HEADER = re.compile(
@@ -58,6 +60,50 @@ def decode_msgpack(record: memoryview, names: Collection[str] | None = None) -> 
     if offset == len(record) and record[0] == 0x80 + seen:
         return arrays
     return _decode_any_field_order(record)
+
+
+class ArraySpan(NamedTuple):
+    """The room that an array takes in a record."""
+
+    name: str
+    header_bytes: int
+    row_bytes: int
+
+
+def array_spans(record: memoryview) -> list[ArraySpan]:
+    """List a record's arrays in order, or none if `decode_msgpack` could not view them."""
+    spans, offset = [], 1
+    while match := _ARRAY_HEADER.match(record, offset):
+        name, dtype, shape, size = _parse_header(match.group())
+        spans.append(ArraySpan(name, match.end() - offset, dtype.itemsize * math.prod(shape[1:])))
+        offset = match.end() + size
+    return spans if offset == len(record) else []
+
+
+def likely_parts(
+    spans: Sequence[ArraySpan], size: int, names: Collection[str], rows: int | None
+) -> list[tuple[int, int]]:
+    """Where a record of `size` bytes has the first `rows` of these arrays, if it is laid out as
+    `spans` say. Each part is a first byte and an end, and holds the headers on the way too.
+    """
+    row_bytes = sum(span.row_bytes for span in spans)
+    if not row_bytes:
+        return [(0, size)]
+    stored_rows = max(0, round((size - sum(span.header_bytes for span in spans)) / row_bytes))
+    rows = stored_rows if rows is None else min(rows, stored_rows)
+    parts, offset, unseen = [(0, 0)], 0, set(names)
+    for span in spans:
+        data = rows * span.row_bytes if span.name in names else 0
+        first, end = offset - _HEADER_SLACK, offset + span.header_bytes + data + _HEADER_SLACK
+        if first <= parts[-1][1] + _SMALLEST_GAP:
+            first = parts.pop()[0]
+        if first < size:
+            parts.append((first, min(end, size)))
+        offset += span.header_bytes + stored_rows * span.row_bytes
+        unseen.discard(span.name)
+        if not unseen:
+            break
+    return parts
 
 
 @lru_cache(maxsize=4096)

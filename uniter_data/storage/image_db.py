@@ -1,46 +1,38 @@
 """The reader of image databases."""
 
-import io
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from uniter_data.errors import InputError, MissingRecordError
-from uniter_data.storage.array_records import DECODE_ERRORS, Arrays, decode_msgpack, decode_npz
+from uniter_data.storage.array_records import Arrays
 from uniter_data.storage.image_layout import RegionRule, find_lmdb, is_compressed, rule_in_name
+from uniter_data.storage.image_records import (
+    KEYS_RECORD,
+    ImageRecords,
+    Names,
+    Regions,
+    SelectedImages,
+    region_arrays,
+)
 from uniter_data.storage.json_files import read_json_map
-from uniter_data.storage.lmdb_store import LmdbReader
+from uniter_data.storage.mapped_lmdb import Place
 from uniter_data.storage.staging import check_finished
+from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.versions import check_format_version
 
-KEYS_RECORD = "__keys__"
 ANNOTATED_RULE = RegionRule(conf_th=-1, num_bb=100)
 _ANNOTATED_KEYS = ("visual_grounding_coco_gt_", "vcr_gt_")
 _PROBED_RECORDS = 256
-
-
-@dataclass(slots=True, eq=False)
-class Regions:
-    """An image's regions as stored: float16, and often read-only views on the database."""
-
-    features: np.ndarray  # (R, d)
-    boxes: np.ndarray  # (R, 6): x1, y1, x2, y2, w, h as fractions of the image
-    soft_labels: np.ndarray | None = None  # (R, classes)
-
-    def __len__(self) -> int:
-        return len(self.features)
-
-    def is_finite(self) -> bool:
-        arrays = (self.features, self.boxes, self.soft_labels)
-        return all(np.isfinite(array).all() for array in arrays if array is not None)
 
 
 class DetectFeatLmdb:
@@ -61,7 +53,8 @@ class DetectFeatLmdb:
             self.img_dir, RegionRule(conf_th, max_bb, min_bb, num_bb), compress
         )
         self.compress = is_compressed(folder)
-        self.store = LmdbReader(folder)
+        self._records = ImageRecords(self.img_dir, folder)
+        self.store = self._records.store
         meta_path = self.img_dir / "meta.json"
         self.meta = read_json_map(meta_path) if meta_path.exists() else {}
         check_format_version(self.meta, self.img_dir)
@@ -69,6 +62,7 @@ class DetectFeatLmdb:
     def __getstate__(self) -> dict[str, Any]:
         # Counts found by reading every record are worth sending to a worker; a file's are not.
         state = dict(vars(self))
+        state.pop("_tables", None)
         if self._count_file.exists():
             state.pop("name2nbb", None)
         return state
@@ -79,8 +73,8 @@ class DetectFeatLmdb:
     def __iter__(self) -> Iterator[str]:
         return (key for key in self.store if key != KEYS_RECORD)
 
-    def __contains__(self, key: str) -> bool:
-        return key != KEYS_RECORD and key in self.store
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key != KEYS_RECORD and key in self.store
 
     def __getitem__(self, key: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Float32 features (R, d) and boxes (R, 6)."""
@@ -98,40 +92,37 @@ class DetectFeatLmdb:
             for name, array in self.arrays(key).items()
         }
 
+    def select(self, keys: StringTable) -> SelectedImages:
+        """Looks all of `keys` up together, and only once for all the datasets that share them."""
+        if keys not in self._tables:
+            names = list(keys)
+            places, counts = self.store.locate_all(names), np.zeros(len(names), np.int64)
+            if places[:, 1].all():
+                counts = np.fromiter(map(self.name2nbb.get, names, repeat(0)), np.int64, len(names))
+                for number in np.flatnonzero(counts == 0).tolist():
+                    counts[number] = self._count_from_record(names[number])
+            self._tables[keys] = np.column_stack([places, counts])
+        return SelectedImages(self._records, keys, self._tables[keys])
+
+    @cached_property
+    def _tables(self) -> WeakKeyDictionary[StringTable, np.ndarray]:
+        return WeakKeyDictionary()
+
     def regions(self, key: str, count: int | None = None, soft_labels: bool = False) -> Regions:
         """The first `count` regions (default: those in use), without copying them."""
         count = self.count(key) if count is None else count
-        arrays = self.arrays(key, ("features", "norm_bb", "soft_labels")[: 2 + soft_labels])
-        if soft_labels and "soft_labels" not in arrays:
-            raise InputError(
-                f"{self.img_dir}: image {key!r} has no soft_labels. Drop the tasks mrc and mrckl, "
-                "or use features from a detector."
-            )
-        if count < len(arrays["features"]):
-            arrays = {name: array[:count] for name, array in arrays.items()}
-        return Regions(
-            arrays["features"], arrays["norm_bb"], arrays["soft_labels"] if soft_labels else None
-        )
+        place = self._requested(key, region_arrays(soft_labels), count)
+        return self._records.regions(key, place, count, soft_labels)
 
-    def arrays(self, key: str, needed: Collection[str] | None = None) -> Arrays:
+    def arrays(self, key: str, needed: Names | None = None) -> Arrays:
         """The record's arrays, uncut. Those outside `needed` may be left out."""
-        record = self.store.get_lasting(key)
-        if record is None:
+        return self._records.arrays(key, self._requested(key, needed), needed)
+
+    def _requested(self, key: str, names: Names | None, rows: int | None = None) -> Place:
+        if (place := self.store.locate(key)) is None:
             raise MissingRecordError(f"{self.img_dir} has no image {key!r}. Check the key.")
-        try:
-            arrays = (
-                decode_npz(io.BytesIO(record), needed)
-                if self.compress
-                else decode_msgpack(record, needed)
-            )
-            features, boxes = arrays["features"], arrays["norm_bb"]
-            if features.ndim != 2 or boxes.shape != (len(features), 6) or not len(features):
-                raise ValueError(f"features {features.shape} with norm_bb {boxes.shape}")
-        except DECODE_ERRORS as error:
-            raise InputError(
-                f"{self.store.folder}: image {key!r} is damaged ({error!r}). Rebuild the database."
-            ) from None
-        return arrays
+        self._records.request([(*place, rows)], names)
+        return place
 
     def count(self, key: str) -> int:
         """How many of the image's regions are in use."""
@@ -140,9 +131,10 @@ class DetectFeatLmdb:
     @cached_property
     def name2nbb(self) -> dict[str, int]:
         """Image key → regions in use. A count file may list images that are not stored."""
+        self.store.check_unchanged()
         if self._count_file.exists():
             counts = read_json_map(self._count_file)
-            if not all(isinstance(count, int) and count >= 0 for count in counts.values()):
+            if set(map(type, counts.values())) - {int} or min(counts.values(), default=0) < 0:
                 raise InputError(f"{self._count_file} must map image keys to counts. Delete it.")
             return counts
         # Counting reads the whole database, which a uniform one of fixed size can be spared.
@@ -171,7 +163,8 @@ class DetectFeatLmdb:
         return self.img_dir / self.rule.count_file
 
     def _count_from_record(self, key: str) -> int:
-        arrays = self.arrays(key, ("features", "norm_bb", "conf"))
+        place = self._requested(key, ("conf",))
+        arrays = self._records.arrays(key, place, (*region_arrays(), "conf"))
         return self.rule.count(len(arrays["features"]), arrays.get("conf"))
 
 
@@ -187,7 +180,7 @@ def open_images(img_dir: str | os.PathLike[str], *rule: Any, **options: Any) -> 
 
 
 def open_any_layout(img_dir: Path) -> DetectFeatLmdb:
-    """For callers that need only the keys, which all of a folder's layouts share."""
+    """Open any one of a folder's layouts, for callers that need only the keys, which all share."""
     first = next(img_dir.glob("*/data.mdb"), None)
     return DetectFeatLmdb(img_dir, **asdict(rule_in_name(first.parent.name if first else "")))
 

@@ -1,14 +1,43 @@
 """The names that an image database's LMDB folder can have, and what each means."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from uniter_data.errors import InputError, check_readable
 
+MAX_REGIONS = 10_000
+BOX_SLACK = 0.1  # detectors let boxes cross the edge a little
 _COMPRESSED = "_compressed"
+
+
+def check_region_count(count: int, image: str) -> None:
+    """Refuse too many regions, as attention's time and memory grow with their square."""
+    if count > MAX_REGIONS:
+        raise InputError(
+            f"{image} has {count:,} regions, over the limit of {MAX_REGIONS:,}. Keep fewer."
+        )
+
+
+def norm_boxes(corners: np.ndarray) -> np.ndarray:
+    """(n, 4) fractions x1, y1, x2, y2 → (n, 6), with w and h."""
+    return np.concatenate([corners, corners[:, 2:] - corners[:, :2]], axis=1)
+
+
+def are_fractions(norm_bb: np.ndarray) -> bool:
+    """Whether the boxes (n, 6) are fractions of the image. NaN is left to another check."""
+    return not ((norm_bb < -BOX_SLACK) | (norm_bb > 1 + BOX_SLACK)).any()
+
+
+def check_fractions(norm_bb: np.ndarray, whose: str, other_way: str = "") -> None:
+    """Refuse boxes (n, 6) that are not fractions of the image."""
+    if not are_fractions(norm_bb):
+        raise InputError(
+            f"{whose} go from {norm_bb.min():g} to {norm_bb.max():g}, and must be fractions of "
+            f"the image. Divide pixels by its width and height{other_way}."
+        )
 
 
 @dataclass(frozen=True)
@@ -85,5 +114,5 @@ def rule_in_name(name: str) -> RegionRule:
         conf_th = float(match[1]) if "." in match[1] else int(match[1])
         return RegionRule(conf_th, int(match[2]), int(match[3]))
     if match := re.match(r"feat_numbb(\d+)", name):
-        return replace(RegionRule(), conf_th=-1, num_bb=int(match[1]))
+        return RegionRule(conf_th=-1, num_bb=int(match[1]))
     return RegionRule()

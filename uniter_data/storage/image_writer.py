@@ -2,20 +2,30 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from uniter_data.errors import InputError
+from uniter_data.errors import InputError, naming_full_disk
 from uniter_data.storage.array_records import Arrays, encode_msgpack, encode_npz
-from uniter_data.storage.image_db import KEYS_RECORD
-from uniter_data.storage.image_layout import RegionRule, lmdb_name
+from uniter_data.storage.image_db import DetectFeatLmdb, open_any_layout
+from uniter_data.storage.image_identity import are_alike
+from uniter_data.storage.image_layout import (
+    RegionRule,
+    check_fractions,
+    check_region_count,
+    lmdb_name,
+)
+from uniter_data.storage.image_records import KEYS_RECORD
 from uniter_data.storage.json_files import write_json
+from uniter_data.storage.lmdb_append import append_records, check_appendable
 from uniter_data.storage.lmdb_store import LmdbWriter
 from uniter_data.storage.origins import ORIGINS, Origin, append_origins
 from uniter_data.storage.ownership import LMDB_FILES, FolderKind, Inputs
@@ -44,6 +54,8 @@ class DetectFeatLmdbWriter:
     writer with an equal `job` continues it: `key in writer` tells what is done.
     """
 
+    _appends = False
+
     def __init__(
         self,
         img_dir: str | os.PathLike[str],
@@ -59,16 +71,17 @@ class DetectFeatLmdbWriter:
         self._encode = encode_npz if compress else encode_msgpack
         self._meta = {"format_version": FORMAT_VERSION, **(meta or {})}
         self._stage = StagedFolder(
-            Path(img_dir), overwrite, resume=True, kind=_IMAGE_DATABASE, inputs=inputs
+            Path(img_dir), overwrite, _IMAGE_DATABASE, inputs, self._appends, resume=True
         )
         self._counts: dict[str, int] = {}
         self._widths: dict[str, int] = {}
         self._unjournaled: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
         self._committed_at = time.monotonic()
-        name = lmdb_name(rule, keep_all, compress)
-        self._continue_or_clear([job, name, asdict(rule), self._meta])
-        self._store = LmdbWriter(self._stage.path / name, durable=job is not None)
+        name = self._lmdb_name = lmdb_name(rule, keep_all, compress)
+        with naming_full_disk(self._stage.target):
+            self._continue_or_clear([job, name, asdict(rule), self._meta])
+        self._store = LmdbWriter(self._stage.path / name, job is not None, self._stage.target)
 
     def _continue_or_clear(self, settings: list[Any]) -> None:
         progress, journal = self._stage.path / _PROGRESS, self._stage.path / _JOURNAL
@@ -96,11 +109,7 @@ class DetectFeatLmdbWriter:
         """
         if key in self._counts or key == KEYS_RECORD:
             raise InputError(f"{self._stage.target}: two images have the key {key!r}. Rename one.")
-        stored = self._as_float16(key, arrays)
-        if count is None:
-            count = self._rule.count(len(stored["features"]), stored.get("conf"))
-            if not self._keep_all:
-                stored = {name: array[:count] for name, array in stored.items()}
+        stored, count = self._as_stored(key, arrays, count)
         self._store.put(key, self._encode(stored))
         self._counts[key] = self._unjournaled[key] = count
         is_due = time.monotonic() - self._committed_at > _JOURNAL_SECONDS
@@ -108,8 +117,18 @@ class DetectFeatLmdbWriter:
             self._commit()
 
     def note_origin(self, key: str, origin: Origin) -> None:
-        """Before `add`, so that an interruption cannot part them."""
+        """Record an image's file. Call this before `add`, so that both are committed together."""
         self._origins[key] = origin
+
+    def _as_stored(
+        self, key: str, arrays: Mapping[str, np.ndarray], count: int | None
+    ) -> tuple[Arrays, int]:
+        stored = self._as_float16(key, arrays)
+        if count is None:
+            count = self._rule.count(len(stored["features"]), stored.get("conf"))
+            if not self._keep_all:
+                stored = {name: array[:count] for name, array in stored.items()}
+        return stored, count
 
     def _as_float16(self, key: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
         given = {name: np.asarray(arrays[name]) for name in ARRAY_NAMES if name in arrays}
@@ -117,6 +136,7 @@ class DetectFeatLmdbWriter:
             given["conf"] = given["conf"].reshape(-1, 1)
         if problem := shape_problem(given):
             raise InputError(f"Image {key!r}: {problem}. Correct it, or leave it out.")
+        check_region_count(len(given["features"]), f"Image {key!r}")
         widths: dict[str, int] = {
             name: given[name].shape[1] for name in ("features", "soft_labels") if name in given
         }
@@ -134,15 +154,17 @@ class DetectFeatLmdbWriter:
                     f"Image {key!r}: {name} holds {np.abs(given[name]).max():g}, and float16 takes "
                     "finite values up to 65504. Scale the values down, or leave the image out."
                 )
+        check_fractions(given["norm_bb"], f"The boxes of image {key!r}")
         return stored
 
     def _commit(self) -> None:
         self._store.commit()
-        if self._origins:
-            append_origins(self._stage.path, self._origins)
-            self._origins = {}
-        with (self._stage.path / _JOURNAL).open("a") as journal:
-            journal.write(json.dumps([self._widths, self._unjournaled]) + "\n")
+        with naming_full_disk(self._stage.target):
+            if self._origins:
+                append_origins(self._stage.path, self._origins)
+                self._origins = {}
+            with (self._stage.path / _JOURNAL).open("a") as journal:
+                journal.write(json.dumps([self._widths, self._unjournaled]) + "\n")
         self._unjournaled, self._committed_at = {}, time.monotonic()
 
     def __enter__(self) -> Self:
@@ -153,7 +175,8 @@ class DetectFeatLmdbWriter:
     ) -> None:
         try:
             if error is None:
-                self._finish()
+                with naming_full_disk(self._stage.target):
+                    self._finish()
             elif self._job and isinstance(error, KeyboardInterrupt):
                 self._commit()
         finally:
@@ -177,6 +200,54 @@ class DetectFeatLmdbWriter:
         (folder / _JOURNAL).unlink()
         (folder / _PROGRESS).unlink()
         self._stage.publish()
+
+
+class DetectFeatLmdbAppender(DetectFeatLmdbWriter):
+    """Adds images to the database `img_db`, in its own layout. `len` counts only the new ones.
+
+    Side files may list images that are not stored, so they are replaced first, and LMDB's commit
+    adds all of the images at once.
+    """
+
+    _appends = True
+
+    def __init__(self, img_db: DetectFeatLmdb, job: str) -> None:
+        check_appendable(img_db.store.folder)
+        self.img_db, keeps_all = img_db, img_db.store.folder.name.startswith("all")
+        job += f" after {len(img_db)}"
+        super().__init__(img_db.img_dir, img_db.rule, keeps_all, img_db.compress, job=job)
+        if len(open_any_layout(img_db.img_dir)) != len(img_db):  # before we held the lock
+            self._stage.discard()
+            raise InputError(f"Another process has written to {img_db.img_dir}. Run this again.")
+        if len(img_db):
+            widths = zip(("features", "soft_labels"), img_db.widths)
+            self._widths = {name: width for name, width in widths if width}
+
+    def is_stored(self, key: str, arrays: Mapping[str, np.ndarray], count: int | None) -> bool:
+        """Whether the database has these regions under `key`, but for their last digits."""
+        new, count = self._as_stored(key, arrays, count)
+        old = self.img_db.get_dump(key)
+        return all(are_alike(old[name], new[name][:count]) for name in ("features", "norm_bb"))
+
+    def _finish(self) -> None:
+        stage, img_db, count_file = self._stage, self.img_db, self._rule.count_file
+        if not len(self):
+            return stage.discard()
+        stored, listed = list(img_db), img_db.store.get(KEYS_RECORD)
+        keys = [*(json.loads(bytes(listed)) if listed else stored), *self._counts]
+        self._store.put(KEYS_RECORD, json.dumps(keys).encode())
+        self._commit()
+        self._store.close()
+        if (stage.target / count_file).exists():
+            counts = {key: img_db.count(key) for key in keys if key not in self._counts}
+            write_json(stage.path / count_file, counts | self._counts, indent=None)
+        with staged_file(stage.path / ORIGINS) as path, path.open("wb") as joined:
+            for file in filter(Path.exists, (stage.target / ORIGINS, stage.path / ORIGINS)):
+                with file.open("rb") as part:
+                    shutil.copyfileobj(part, joined)
+        side_files = partial(stage.replace_files, ORIGINS, count_file)
+        append_records(img_db.store.folder, stage.path / self._lmdb_name, before_commit=side_files)
+        stage.discard()
 
 
 def _keep_whole_lines(file: Path) -> list[bytes]:

@@ -1,71 +1,54 @@
 """Claiming a file for one process, also where the file system has no locks."""
 
-import errno
 import fcntl
-import io
-import os
-import threading
+import tempfile
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+
+import filelock
 
 from uniter_data.errors import InputError
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
-_BEAT_SECONDS, _SILENT_BEATS = 0.5, 10
+_LEASE_SECONDS, _SPARE_SECONDS = 5.0, 2.5
+_PROBE_SECONDS = 0.3  # `is_locked` holds the lock for a moment, which must turn no one away
 
 
-def lock(path: Path, busy_message: str) -> IO[str]:
-    """Hold `path` until the returned file is closed or the process dies."""
-    file = path.open("a")
+def lock(path: Path, busy_message: str) -> filelock.BaseFileLock:
+    """Holds `path` until the lock is released or the process dies."""
     try:
-        # Unlike flock, lockf is not inherited by loader workers that outlive a killed parent.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        file.close()
-        if error.errno not in (*_NO_LOCKS, errno.EAGAIN, errno.EACCES):
-            raise
-        if error.errno not in _NO_LOCKS or _is_beating(path):
-            raise InputError(busy_message) from None
-        return _Heartbeat(path)
-    return file
+        if _has_locks(path.parent):
+            held: filelock.BaseFileLock = filelock.FileLock(path, thread_local=False)
+            held.acquire(timeout=_PROBE_SECONDS)
+        else:  # a live holder keeps touching the file, and one that was killed is waited out
+            held = filelock.SoftFileLease(path, thread_local=False, lease_duration=_LEASE_SECONDS)
+            held.acquire(timeout=_LEASE_SECONDS + _SPARE_SECONDS)
+    except filelock.Timeout:
+        raise InputError(busy_message) from None
+    return held
 
 
-def _is_beating(path: Path) -> bool:
-    """A process that was killed leaves its last beat behind, and one that closed leaves none."""
-    first = path.read_bytes()
-    for _ in range(_SILENT_BEATS if first else 0):
-        time.sleep(_BEAT_SECONDS)
-        if (now := path.read_bytes()) != first:
-            return bool(now)
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds `path`. This writes nothing."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    except OSError:  # there are no locks, so the holder keeps touching the file
+        with suppress(FileNotFoundError):
+            touched = path.stat().st_mtime_ns
+            time.sleep(_LEASE_SECONDS)
+            return path.stat().st_mtime_ns != touched
     return False
 
 
-class _Heartbeat(io.TextIOWrapper):
-    """Keeps rewriting its file, which other hosts can see without any common clock."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path.open("wb"), encoding="ascii")
-        self._owner, self._ended = os.getpid(), threading.Event()
-        self._beat()
-        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
-        self._thread.start()
-
-    def _beat(self) -> None:
-        with suppress(OSError):  # the work's own writes will report it
-            os.pwrite(self.fileno(), uuid.uuid4().hex.encode(), 0)
-            os.fsync(self.fileno())
-
-    def _keep_beating(self) -> None:
-        while not self._ended.wait(_BEAT_SECONDS):
-            self._beat()
-
-    def close(self) -> None:
-        if not self.closed and os.getpid() == self._owner:
-            self._ended.set()
-            self._thread.join()
-            with suppress(OSError):
-                os.ftruncate(self.fileno(), 0)
-        super().close()
+def _has_locks(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder, prefix=".probe-") as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+        except OSError:
+            return False
+    return True

@@ -1,6 +1,5 @@
 """Telling a folder that we wrote from one that holds anything else, before it is removed."""
 
-import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,11 +8,15 @@ from pathlib import Path
 from uniter_data.errors import InputError
 from uniter_data.storage.json_files import read_json_map
 
-LMDB_FILES = r"(data|lock)\.mdb"  # any reader that locks leaves the second one behind
+LMDB_FILES = r"(data|lock)\.mdb|appends\.json"  # any reader that locks leaves the second behind
 TOKENIZER_FILES = (
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
-    r"|tokenizer\.model|chat_template\.jinja"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|vocab\.(txt|json)|merges\.txt|bpe\.codes"
+    r"|chat_template\.jinja"
 )
+UNFINISHED = "UNFINISHED"
+INNER_STAGE, INNER_REPLACED = ".uniter.partial", ".uniter.replaced"
+_NOT_CONTENT = (UNFINISHED, INNER_STAGE, INNER_REPLACED, "lost+found")  # a new volume has the last
 Inputs = Iterable[str | Path | None]  # what a command reads; a name on the hub is no file
 
 
@@ -48,15 +51,19 @@ class FolderKind:
             )
 
 
+def content_of(folder: Path) -> list[Path]:
+    """List a folder, without the entries of staging or the file system. It need not exist."""
+    return [e for e in folder.iterdir() if e.name not in _NOT_CONTENT] if folder.is_dir() else []
+
+
 def find_stranger(folder: Path, is_own: Callable[[str], bool], prefix: str = "") -> Path | None:
-    """The first entry that is not ours. We write no links, and enter no stranger's folder."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            name = prefix + entry.name + "/" * entry.is_dir()
-            if entry.is_symlink() or not is_own(name):
-                return Path(entry)
-            if entry.is_dir() and (inner := find_stranger(Path(entry), is_own, name)):
-                return inner
+    """Return the first entry that we did not write, at any depth. A link is never ours."""
+    for entry in folder.iterdir() if prefix else content_of(folder):
+        name = prefix + entry.name + ("/" if entry.is_dir() else "")
+        if entry.is_symlink() or not is_own(name):
+            return entry
+        if entry.is_dir() and (inner := find_stranger(entry, is_own, name)):
+            return inner
     return None
 
 

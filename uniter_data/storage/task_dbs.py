@@ -11,12 +11,11 @@ import numpy as np
 from uniter_data.errors import InputError
 from uniter_data.storage.json_files import read_json
 from uniter_data.storage.string_table import StringTable
-from uniter_data.storage.text_db import TxtTokLmdb
+from uniter_data.storage.text_db import TxtTokLmdb, keys_in
 
 PERSON_TOKENS = 81
 VCR_LENGTHS = {"qa": "id2len_qa.json", "qar": "id2len_qar.json"}
 _SEGMENT_TYPES = np.array([0, 2, 3])  # question, answer, rationale
-_PAIR_MARK = "\t"
 # UNITER's own databases do not say what they are for, but their records do.
 _TELLING_FIELDS = {
     "annot_id": "vcr",
@@ -35,13 +34,8 @@ def detected_key(image_id: int) -> str:
     return f"visual_grounding_det_coco_{image_id:012}.npz"
 
 
-def pair_keys(pair: str) -> list[str]:
-    """The two keys behind an entry of `image_index`."""
-    return pair.split(_PAIR_MARK)
-
-
 def task_of(txt_db: TxtTokLmdb) -> str | None:
-    """None for captions."""
+    """Return the name of the task that a database was made for, or None for captions."""
     if "format_version" in txt_db.meta:
         return txt_db.meta.get("task", {}).get("name")
     record = txt_db[txt_db.caption_ids[0]] if len(txt_db) else {}
@@ -49,18 +43,16 @@ def task_of(txt_db: TxtTokLmdb) -> str | None:
 
 
 def index_pairs(txt_db: TxtTokLmdb) -> tuple[StringTable, np.ndarray]:
-    """As `image_index`, where each example names two images."""
-    numbers: dict[str, int] = {}
-    pair_of = np.zeros(len(txt_db), np.int32)
-    for index, id_ in enumerate(txt_db.caption_ids):
-        keys = txt_db.txt2img.get(id_) or txt_db[id_].get("img_fname")
-        if not (isinstance(keys, list) and len(keys) == 2 and all(type(k) is str for k in keys)):
+    """Return `image_sets`, after checking that each example names two images."""
+    pairs, pair_of = txt_db.image_sets
+    for number, keys in enumerate(map(keys_in, pairs)):
+        if len(keys) != 2:
+            id_ = txt_db.caption_ids[int((pair_of == number).argmax())]
             raise InputError(
                 f"{txt_db.db_dir}: example {id_!r} names {keys!r}, not a pair of images. Make the "
                 "database with `uniter prepare-task`."
             )
-        pair_of[index] = numbers.setdefault(_PAIR_MARK.join(keys), len(numbers))
-    return StringTable(numbers), pair_of
+    return pairs, pair_of
 
 
 class ReTxtTokLmdb(TxtTokLmdb):
@@ -120,11 +112,11 @@ class VcrTxtTokLmdb(TxtTokLmdb):
         super().__init__(db_dir, max_txt_len)
 
     def tokens(self, index: int) -> list[int]:
-        """The question's."""
+        """Return the ids of the question, without its choices."""
         return self[self.caption_ids[index]]["input_ids"]
 
     def choices(self, id_: str) -> dict[str, Any]:
-        """The record, checked."""
+        """Return a question's record, after checking its choices and targets."""
         record = self[id_]
         lists = [record.get(name) for name in ("input_ids_as", "input_ids_rs")]
         targets = [record.setdefault(name, -1) for name in ("qa_target", "qar_target")]
@@ -160,28 +152,28 @@ class VcrTrueChoices(VcrTxtTokLmdb):
         return [*record["input_ids"], self.sep, *answer, self.sep, *rationale]
 
     def row_extras(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Each SEP has the type of the text before it."""
+        """Return the token types. Each SEP has the type of the text before it."""
         is_sep = input_ids == self.sep
         return {"token_types": _SEGMENT_TYPES[(is_sep.cumsum() - is_sep).clip(max=2)]}
 
 
 def choice_types(*lens: int) -> np.ndarray:
-    """For CLS question SEP answer SEP, and maybe rationale SEP, of these lengths."""
+    """Return the token types of CLS question SEP answer SEP [rationale SEP], given the lengths."""
     return np.repeat(_SEGMENT_TYPES[: len(lens)], [*(n + 1 for n in lens[:-1]), lens[-1] + 2])
 
 
 def is_vcr(db_dir: str | os.PathLike[str]) -> bool:
-    """False for a folder that may not be read, whose opening then says so."""
+    """Whether it is a VCR database. An unreadable folder is not, and opening it reports why."""
     return os.path.isfile(Path(db_dir) / VCR_LENGTHS["qa"])
 
 
 def open_any_text(db_dir: str | os.PathLike[str]) -> TxtTokLmdb:
-    """Whole, and as its own task reads it."""
+    """Open a text database with its own task's class, and with no limit on length."""
     if is_vcr(db_dir):
         return VcrTxtTokLmdb(db_dir, -1)
     return (ReTxtTokLmdb if (Path(db_dir) / "refs.json").is_file() else TxtTokLmdb)(db_dir, -1)
 
 
 def open_captions(db_dir: str | os.PathLike[str], max_txt_len: int) -> TxtTokLmdb:
-    """Any text database, as pretraining reads it."""
+    """Open any text database as captions for pretraining."""
     return (VcrTrueChoices if is_vcr(db_dir) else TxtTokLmdb)(db_dir, max_txt_len)

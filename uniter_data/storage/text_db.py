@@ -1,9 +1,10 @@
 """The reader of text databases."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress, count, islice, repeat, starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,43 @@ import lz4.frame
 import msgpack
 import numpy as np
 import torch
-from toolz import partition_all
 
 from uniter_data.errors import InputError, MissingRecordError
-from uniter_data.storage.json_files import read_json_map, stream_json_map
-from uniter_data.storage.lmdb_store import LmdbReader
+from uniter_data.storage.json_files import json_map_chunks, read_json_map
+from uniter_data.storage.lmdb_store import LmdbReader, read_appends
+from uniter_data.storage.origins import check_same_files
 from uniter_data.storage.staging import check_finished
 from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.versions import check_format_version
 from uniter_data.vocabulary import Vocabulary
 
 TOKENIZER_FOLDER = "tokenizer"
+NO_IMAGE = "-.npz"  # the `img_fname` of a row that has none
+_BETWEEN_KEYS = "\t"
+
+
+def keys_in(image_set: str) -> list[str]:
+    """Split an entry of `image_sets` into its image keys."""
+    return image_set.split(_BETWEEN_KEYS) if image_set else []
+
+
+def keys_of(img_fname: Any) -> list[str]:
+    """List the image keys in a record's `img_fname`, which names none, one or several."""
+    keys = img_fname if isinstance(img_fname, list | tuple) else [img_fname]
+    return [key for key in keys if isinstance(key, str) and key != NO_IMAGE]
+
+
+def as_img_fname(keys: list[str]) -> str | list[str]:
+    return keys if len(keys) > 1 else next(iter(keys), NO_IMAGE)
+
+
+def group_by_image(captions: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:
+    """Map each image key to its captions' ids, given pairs of an id and an `img_fname`."""
+    grouped: dict[str, list[str]] = {}
+    for id_, image in captions:
+        for key in image if isinstance(image, list | tuple) else [image]:
+            grouped.setdefault(key, []).append(id_)
+    return grouped
 
 
 class TxtTokLmdb:
@@ -55,33 +82,62 @@ class TxtTokLmdb:
         self.cls_, self.sep = self.vocabulary.cls, self.vocabulary.sep
         self.mask, self.pad = self.vocabulary.mask, self.vocabulary.pad
         self.v_range = list(self.vocabulary.v_range)
+        self._checked_images: set[Path] = set()
         self._read_lengths()
 
-    def _read_lengths(self) -> None:
+    def _read_lengths(self, most_rows: int | None = None) -> None:
         path = self.db_dir / self.lengths_file
         self.caption_ids = StringTable()
-        self.too_long = self.shortened = 0
+        self.listed_rows = self.too_long = self.shortened = 0
         self._most_tokens: int | None = None
         kept_lens = [np.zeros(0, np.int32)]
-        for chunk in partition_all(4096, stream_json_map(path)):
-            lens = np.array([length for _, length in chunk])
+        for chunk in json_map_chunks(path):
+            if most_rows is not None:
+                chunk = dict(islice(chunk.items(), most_rows - self.listed_rows))
+            if not chunk:
+                continue
+            self.listed_rows += len(chunk)
+            is_whole = set(map(type, chunk.values())) == {int}
+            lens = np.array(list(chunk.values()) if is_whole else [-1])
             if lens.dtype.kind != "i" or lens.min() < 0:
                 raise InputError(f"{path} must map ids to lengths. Rebuild the database.")
             keep = (lens <= self.max_txt_len) | (self.max_txt_len == -1)
-            self.caption_ids.extend(compress((id_ for id_, _ in chunk), keep.tolist()))
+            self.caption_ids.extend(compress(chunk, keep.tolist()))
             kept_lens.append(lens[keep].astype(np.int32))
             self.too_long += len(keep) - int(keep.sum())
         self.caption_lens = np.concatenate(kept_lens)
+
+    @property
+    def earlier_rows(self) -> list[int]:
+        """How many rows it listed before each time that it was appended to."""
+        return read_appends(self.db_dir).get("rows", [])
+
+    def keep_first(self, rows: int) -> None:
+        """Use only the first `rows`, as before an append. Call this before anything is read."""
+        self._read_lengths(rows)
+
+    def _later_ids(self, ids: Iterable[str]) -> set[str]:
+        """Return the `ids` that an append added after opening, or that a killed append left."""
+        if self.listed_rows not in self.earlier_rows:
+            return set()
+        listed = chain.from_iterable(json_map_chunks(self.db_dir / self.lengths_file))
+        return set(ids).difference(islice(listed, self.listed_rows))
+
+    def check_goes_with(self, img_dir: Path) -> None:
+        """Check that `img_dir` holds the files that the captions name, if both record that."""
+        if img_dir not in self._checked_images:
+            check_same_files(self.db_dir, self.meta.get("paired_with"), img_dir)
+            self._checked_images.add(img_dir)
 
     def keep(self, is_kept: np.ndarray) -> None:
         """Leave out the other captions. is_kept: (captions,) bool."""
         self.caption_ids = StringTable(compress(self.caption_ids, is_kept.tolist()))
         self.caption_lens = self.caption_lens[is_kept]
-        for cached in ("id2len", "image_index"):
+        for cached in ("id2len", "image_index", "image_sets"):
             vars(self).pop(cached, None)
 
     def cut_to(self, most_tokens: int) -> None:
-        """From now on, `tokens` and `caption_lens` end there. `shortened` counts the longer."""
+        """Truncate `tokens` and `caption_lens` from now on. `shortened` counts those cut."""
         self.shortened = int((self.caption_lens > most_tokens).sum())
         self.caption_lens, self._most_tokens = self.caption_lens.clip(max=most_tokens), most_tokens
 
@@ -119,14 +175,12 @@ class TxtTokLmdb:
         return tokens
 
     def text(self, id_: str) -> str:
-        """As it was written, or else as its tokens spell it."""
+        """Return a caption as it was written, or else decode its tokens."""
         record = self[id_]
-        return str(
-            record.get("raw") or "".join(map(self.vocabulary.piece, record["input_ids"]))
-        ).strip()
+        return str(record.get("raw") or self.vocabulary.decode(record["input_ids"])).strip()
 
     def row_extras(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
-        """What a pretraining row of these ids (L,) carries beside them."""
+        """Return the extras of a pretraining row with these ids (L,)."""
         return {}
 
     def combine_inputs(self, *id_lists: Iterable[int]) -> torch.Tensor:
@@ -142,48 +196,74 @@ class TxtTokLmdb:
 
     @cached_property
     def txt2img(self) -> dict[str, Any]:
-        path = self.db_dir / "txt2img.json"
-        if path.exists():
-            return read_json_map(path)
-        return {id_: self[id_].get("img_fname") for id_ in self.store}
+        if (path := self.db_dir / "txt2img.json").exists():
+            images = read_json_map(path)
+        else:
+            images = {id_: self[id_].get("img_fname") for id_ in self.store}
+        for id_ in self._later_ids(images):
+            del images[id_]
+        return images
 
     @cached_property
     def img2txts(self) -> dict[str, list[str]]:
-        path = self.db_dir / "img2txts.json"
-        if path.exists():
-            return read_json_map(path)
-        grouped: dict[str, list[str]] = {}
-        for id_, key in self.txt2img.items():
-            grouped.setdefault(key, []).append(id_)
-        return grouped
+        if (path := self.db_dir / "img2txts.json").exists():
+            listed = read_json_map(path)
+            if self.listed_rows not in self.earlier_rows:
+                return listed
+        return group_by_image(self.txt2img.items())
 
     @cached_property
     def image_index(self) -> tuple[StringTable, np.ndarray]:
         """The distinct image keys, and for each caption its image's number among them."""
-        numbers: dict[str, int] = {}
-        image_of = np.fromiter(
-            (numbers.setdefault(key, len(numbers)) for key in self._image_keys()), np.int32
-        )
+        numbers: dict[str, int] = defaultdict(count().__next__)
+        image_of = np.fromiter(map(numbers.__getitem__, self._image_keys()), np.int32, len(self))
         return StringTable(numbers), image_of
 
-    def _image_keys(self) -> Iterator[str]:
+    @cached_property
+    def image_sets(self) -> tuple[StringTable, np.ndarray]:
+        """As `image_index`, where a row has any number of images. `keys_in` reads an entry."""
+        listed = (pair for run in self.listed_images() for pair in zip(*run))
+        sets = (
+            _BETWEEN_KEYS.join(keys_of(keys or self[id_].get("img_fname"))) for id_, keys in listed
+        )
+        numbers: dict[str, int] = defaultdict(count().__next__)
+        set_of = np.fromiter(map(numbers.__getitem__, sets), np.int32, len(self))
+        return StringTable(numbers), set_of
+
+    def listed_images(self) -> Iterator[tuple[list[str], list[Any]]]:
+        """Runs of consecutive caption ids, with what txt2img.json has for each, or None."""
+        self.store.check_unchanged()
         path = self.db_dir / "txt2img.json"
-        entries = stream_json_map(path) if path.exists() else iter(())
-        # The two side files are nearly always in one order, and then nothing waits here.
-        passed: dict[str, Any] = {}
-        for id_ in self.caption_ids:
-            key = passed.pop(id_, None)
-            if key is None:
-                for listed_id, listed_key in entries:
-                    if listed_id == id_:
-                        key = listed_key
-                        break
-                    passed[listed_id] = listed_key
-                else:
-                    key = self[id_].get("img_fname")
+        chunks = json_map_chunks(path) if path.exists() else iter(())
+        # The two side files are nearly always in one order, and then little waits here.
+        done, waiting = 0, dict[str, Any]()
+        for entries in filter(None, chunks):
+            if not self.caption_ids.continues_with(done, ids := list(entries)):
+                waiting = entries
+                break
+            yield ids, list(entries.values())
+            done += len(ids)
+        for ids in self.caption_ids.chunks(done):
+            while ids[-1] not in waiting and (chunk := next(chunks, None)) is not None:
+                waiting.update(chunk)
+            keys = list(map(waiting.pop, ids, repeat(None)))
+            if None in keys:
+                for chunk in chunks:
+                    waiting.update(chunk)
+                keys = [waiting.pop(id_, key) for id_, key in zip(ids, keys)]
+            yield ids, keys
+
+    def _image_keys(self) -> Iterator[str]:
+        return chain.from_iterable(starmap(self._single_images, self.listed_images()))
+
+    def _single_images(self, ids: list[str], listed: list[Any]) -> list[str]:
+        if set(map(type, listed)) == {str}:
+            return listed
+        keys: list[Any] = [key or self[id_].get("img_fname") for id_, key in zip(ids, listed)]
+        for id_, key in zip(ids, keys):
             if not isinstance(key, str):
                 raise InputError(
                     f"{self.db_dir}: caption {id_!r} does not name one image. "
                     "Use this database without images, or rebuild it."
                 )
-            yield key
+        return keys

@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 def check_format_version(description: Mapping[str, Any], source: Path) -> None:
-    """UNITER's own files carry no version, and pass."""
+    """Refuse a format that is newer than this release. UNITER's files have none, and pass."""
     version = description.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise InputError(

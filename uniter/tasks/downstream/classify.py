@@ -8,30 +8,47 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, sum_over_rows
-from uniter.tasks.downstream.base import DownstreamTask, Outputs
-from uniter.tasks.downstream.label_kinds import KINDS, OneLabel
+from uniter.tasks.base import sum_over_rows
+from uniter.tasks.downstream.label_kinds import KINDS, OneLabel, SeveralLabels
+from uniter.tasks.downstream.promptable import PromptableTask, prompt_settings
+from uniter.tasks.downstream.report_hooks import Outputs, Wording
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, InputError, RowDataset
 from uniter_data.datasets.downstream.labelled import (
+    KEEP,
+    MERGE,
+    NUMBER,
+    ONE_LABEL,
+    SEVERAL_LABELS,
     LabelledDataset,
     LabelledTexts,
+    Spellings,
     label_kind,
     read_labels,
 )
 from uniter_data.errors import suggest
-from uniter_data.prepare.labelled_tables import NUMBER, ONE_LABEL, SEVERAL_LABELS
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.heads import AnswerHead
-from uniter_model.objectives import pooled_states
 
 _NAMED_LABELS = 10
 
 
 @register_task("classify")
-class ClassifyTask(DownstreamTask):
-    heads = ("uniter.pooler",)
-    options = {"class_weights": (str, dict), "blind": (bool,)}
+class ClassifyTask(PromptableTask):
+    traits = Traits(
+        cuts_long_text=True,
+        takes_any_row=True,
+        head_keys=("kind", "labels"),
+        classes_of=lambda row: None if row.get("label") is None else _names([row["label"]]),
+    )
+    options = {
+        "class_weights": (str, dict),
+        "blind": (bool,),
+        "prompt": (str,),
+        "label_words": (dict,),
+    }
     lower_is_better = ("loss", "rmse", "mae")
 
     @cached_property
@@ -39,12 +56,16 @@ class ClassifyTask(DownstreamTask):
         return KINDS[self.head_settings["kind"]](self.head_settings)
 
     @property
+    def _has_seen_labels(self) -> bool:
+        return "counts" in self.head_settings or "mean" in self.head_settings
+
+    @property
     def best_metric(self) -> str:  # type: ignore[override]
         return self._kind.best_metric
 
     @property
-    def baseline_name(self) -> str:  # type: ignore[override]
-        return self._kind.baseline_name
+    def wording(self) -> Wording:  # type: ignore[override]
+        return Wording(self._kind.baseline_name)
 
     def needs_regions(self, options: Mapping[str, Any]) -> bool:
         return not options.get("blind", False)
@@ -55,16 +76,22 @@ class ClassifyTask(DownstreamTask):
                 f"{self.name} is validated, but not trained. Add training data for it."
             )
         kind, where = label_kind(sources[0].txt_db), sources[0].db
-        labels = [
-            label for source in sources for label in _labels(source, kind) if label is not None
-        ]
+        spellings = Spellings()
+        read = (
+            _labels(source, kind, spellings, None if source.is_new_run else KEEP)
+            for source in sources
+        )
+        labels = [label for of_source in read for label in of_source if label is not None]
         if not labels:
             raise InputError(
                 f"{where} has no labels, so it is only for predicting. Prepare a table that has a "
                 "label column, or name that with --label_column."
             )
         settings = {"kind": kind, "blind": not self.needs_regions(sources[0].options)}
+        settings |= prompt_settings(sources[0].options)
         if kind == NUMBER:
+            if "prompt" in settings:
+                raise InputError(f"A prompt scores words, but {where} has numbers. Leave it out.")
             spread = {"mean": float(np.mean(labels)), "deviation": float(np.std(labels)) or 1.0}
             return settings | spread | {"labels": []}
         counts = Counter(_names(labels))
@@ -77,12 +104,18 @@ class ClassifyTask(DownstreamTask):
             "rows": len(labels),
         }
 
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        return all(settings.get(key) == self.head_settings[key] for key in ("kind", "labels"))
+    def label_names(self) -> Sequence[str]:
+        return self._kind.labels
+
+    @staticmethod
+    def settings_of_labels(labels: Sequence[str]) -> dict[str, Any]:
+        return {"kind": ONE_LABEL, "labels": sorted(labels)}
 
     def dataset(self, source: Source) -> RowDataset:
         txt_db, notes = source.txt_db, []
-        labels = _labels(source, self.head_settings["kind"])
+        if not self._has_seen_labels:
+            self._check_given_labels(source)
+        labels = _labels(source, self.head_settings["kind"], Spellings(self._kind.labels))
         if not source.predicting and None in labels:
             if labels.count(None) == len(labels):
                 raise InputError(f"{source.db} has no labels. Name a database that has some.")
@@ -91,23 +124,41 @@ class ClassifyTask(DownstreamTask):
             labels = [label for label in labels if label is not None]
         if unknown := sorted(set(_names(labels)) - set(self._kind.labels)):
             named = ", ".join(map(repr, unknown[:_NAMED_LABELS]))
-            problem = f"{source.db} has {len(unknown):,} labels that training lacks: {named}."
+            lacking = "training" if self._has_seen_labels else "--labels"
+            problem = f"{source.db} has {len(unknown):,} labels that {lacking} lacks: {named}."
             if not source.predicting:
                 raise InputError(
-                    f"{problem} Correct them, or move such rows to the training table."
+                    f"{problem} Correct them, move such rows to the training table, or split with "
+                    "--stratify."
                 )
             notes.append(f"{problem} Their rows count as wrong.")
         targets = self._kind.targets(labels, self._kind.labels, self._class_weights(source))
         dataset: RowDataset = (
-            LabelledDataset(txt_db, source.img_db, targets)
+            LabelledDataset(txt_db, targets, source.img_db)
             if self.needs_regions(self.head_settings)
             else LabelledTexts(txt_db, targets)
         )
         dataset.note = " ".join(notes) or None
-        return dataset
+        return self._asked(dataset, source)
+
+    def _check_given_labels(self, source: Source) -> None:
+        """These come from --labels, so it is that flag which a message must name."""
+        found, labels = label_kind(source.txt_db), read_labels(source.txt_db)
+        if found != self.head_settings["kind"] and set(map(type, labels)) - {type(None)}:
+            raise InputError(
+                f"{source.db} has {found} for each row, which --labels cannot give. "
+                "Fine-tune first."
+            )
+        spellings = Spellings(self._kind.labels)
+        for label in sorted(set(_names(labels)) - set(self._kind.labels)):
+            if (given := spellings.settle(label, MERGE, source.db)) in self._kind.labels:
+                raise InputError(
+                    f"--labels has {given!r}, but {source.db} has {label!r}. Spell it as the data "
+                    "does, and give it other words with --label_words."
+                )
 
     def _class_weights(self, source: Source) -> np.ndarray:
-        """(labels,). With several labels for a row, they weigh a label's presence."""
+        """Return each label's weight (labels,). With several in a row, it weighs their presence."""
         given, settings = source.options.get("class_weights"), self.head_settings
         if given is None:
             return np.ones(len(settings["labels"]))
@@ -127,21 +178,21 @@ class ClassifyTask(DownstreamTask):
                 raise InputError(f"class_weights gives {label!r} {weight!r}. Make it 0 or more.")
         return np.array([given.get(label, 1.0) for label in settings["labels"]])
 
-    def build_head(self, config: UniterConfig) -> nn.Module:
-        return AnswerHead(config.hidden_size, self._kind.width)
+    def build_head(self, config: UniterConfig) -> nn.Module | None:
+        return None if self.has_prompt else AnswerHead(config.hidden_size, self._kind.width)
 
     def _scores(self, model: UniterForPretraining, batch: Batch) -> Tensor:
-        return model.task_heads[self.name](pooled_states(model, batch)).float()
+        if self.has_prompt:
+            # Several labels can be right at once, so they may not share one probability.
+            return self._word_scores(model, batch, self.head_settings["kind"] == ONE_LABEL)
+        return model.task_heads[self.name](model.uniter.pooled(batch)).float()
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         scores = self._scores(model, batch)
         values = {"loss": self._kind.losses(scores, batch, is_weighted=True)}
         if (hits := self._kind.hits(scores, batch)) is not None:
             values["accuracy"] = hits
-        return {name: sum_over_rows(value, batch) for name, value in values.items()}
-
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": len(batch["row_lens"])}
+        return {name: sum_over_rows(v, self._first_rows(batch)) for name, v in values.items()}
 
     def outputs(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         scores = self._scores(model, batch)
@@ -164,8 +215,15 @@ class ClassifyTask(DownstreamTask):
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         return self._kind.metrics(outputs)
 
+    def resampled_metrics(
+        self, outputs: Outputs, resamples: Sequence[np.ndarray]
+    ) -> list[dict[str, float]]:
+        if isinstance(self._kind, SeveralLabels):
+            return self._kind.resampled_metrics(outputs, resamples)
+        return super().resampled_metrics(outputs, resamples)
+
     def baseline(self, outputs: Outputs) -> Outputs | None:
-        return self._kind.baseline(outputs)
+        return self._kind.baseline(outputs) if self._has_seen_labels else None
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
         return self._kind.confusion(outputs)
@@ -174,7 +232,10 @@ class ClassifyTask(DownstreamTask):
         return self._kind.explanation(output)
 
 
-def _labels(source: Source, kind: str) -> list[Any]:
+def _labels(
+    source: Source, kind: str, spellings: Spellings, default: str | None = None
+) -> list[Any]:
+    """A second spelling is settled as the database was told to, or else by the `default`."""
     found, labels = label_kind(source.txt_db), read_labels(source.txt_db)
     if found != kind and any(label is not None for label in labels):
         flag = {NUMBER: "with --regression", SEVERAL_LABELS: "with --multi_label"}
@@ -182,7 +243,8 @@ def _labels(source: Source, kind: str) -> list[Any]:
             f"{source.db} has {found} for each row, but training has {kind}. Prepare it again "
             f"{flag.get(kind, 'without --multi_label or --regression')}."
         )
-    return labels
+    choice = source.txt_db.meta["task"].get("similar_labels", default)
+    return [spellings.settle_all(label, choice, source.db) for label in labels]
 
 
 def _names(labels: Sequence[Any]) -> list[str]:

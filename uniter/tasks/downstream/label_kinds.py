@@ -1,17 +1,24 @@
 """What differs between one label for a row, several, and a number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from uniter.tasks.downstream.base import Outputs
+from uniter.tasks.downstream.label_metrics import auroc, macro_f1, resampled_f1
+from uniter.tasks.downstream.report_hooks import Outputs
 from uniter_data import Batch
-from uniter_data.datasets.downstream.labelled import NumberTargets, SeveralTargets, Targets
-from uniter_data.prepare.labelled_tables import NUMBER, ONE_LABEL, SEVERAL_LABELS
-from uniter_model.objectives import independent_labels_loss, label_loss, squared_error
+from uniter_data.datasets.downstream.labelled import (
+    NUMBER,
+    ONE_LABEL,
+    SEVERAL_LABELS,
+    NumberTargets,
+    SeveralTargets,
+    Targets,
+)
+from uniter_model.losses import independent_labels_loss, label_loss, squared_error
 
 _DIGITS = 6
 _UNKNOWN = "(not in training)"
@@ -62,7 +69,7 @@ class OneLabel:
         return constant | {"truth": outputs["truth"]}
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
-        """Of the classes that occur."""
+        """Return the classes that occur, and their counts (true, predicted)."""
         truth = np.where(outputs["truth"] < 0, self.width, outputs["truth"])
         classes, places = np.unique([truth, outputs["predicted"]], return_inverse=True)
         counts = np.zeros((len(classes), len(classes)), np.int32)
@@ -101,20 +108,26 @@ class SeveralLabels(OneLabel):
         return worst * (worst > 0.5)
 
     def for_metrics(self, outputs: Outputs) -> Outputs:
-        kept = {name: outputs[name] for name in ("predicted", "has_unknown")}
-        return kept | {"truth": outputs["truth"] > 0}
+        """A bit for each label, as there may be thousands."""
+        marks = {name: np.packbits(outputs[name] > 0, axis=1) for name in ("predicted", "truth")}
+        return marks | {"has_unknown": outputs["has_unknown"]}
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
+        return self.resampled_metrics(outputs, [np.arange(len(outputs["truth"]))])[0]
+
+    def resampled_metrics(
+        self, outputs: Outputs, resamples: Sequence[np.ndarray]
+    ) -> list[dict[str, float]]:
         predicted, truth = outputs["predicted"], outputs["truth"]
-        counts = [each.sum(0) for each in (predicted & truth, predicted, truth)]
-        return {
-            "accuracy": float(((predicted == truth).all(1) & ~outputs["has_unknown"]).mean()),
-            "macro_f1": macro_f1(*counts),
-            "micro_f1": macro_f1(*(each.sum(keepdims=True) for each in counts)),
-        }
+        is_right = (predicted == truth).all(1) & ~outputs["has_unknown"]
+        figures = zip(resamples, *resampled_f1(predicted, truth, resamples))
+        return [
+            {"accuracy": float(is_right[rows].mean()), "macro_f1": macro, "micro_f1": micro}
+            for rows, macro, micro in figures
+        ]
 
     def baseline(self, outputs: Outputs) -> Outputs:
-        is_usual = 2 * np.array(self.settings["counts"]) > self.settings["rows"]
+        is_usual = np.packbits(2 * np.array(self.settings["counts"]) > self.settings["rows"])
         return outputs | {"predicted": np.broadcast_to(is_usual, outputs["truth"].shape)}
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
@@ -176,16 +189,3 @@ class Number(OneLabel):
 
 
 KINDS = {ONE_LABEL: OneLabel, SEVERAL_LABELS: SeveralLabels, NUMBER: Number}
-
-
-def macro_f1(right: np.ndarray, predicted: np.ndarray, true: np.ndarray) -> float:
-    """All: (classes,) counts. The mean is over the classes that are true or predicted at all."""
-    occurs = predicted + true > 0
-    return float(np.mean(2 * right[occurs] / (predicted + true)[occurs])) if occurs.any() else 0.0
-
-
-def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """How often a positive outscores a negative. A tie counts as half."""
-    ordered = np.sort(negatives)
-    beaten = sum(np.searchsorted(ordered, positives, side).sum() for side in ("left", "right"))
-    return float(beaten / 2 / len(positives) / len(negatives))

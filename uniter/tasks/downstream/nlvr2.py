@@ -2,30 +2,29 @@
 
 import csv
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source
-from uniter.tasks.downstream.base import Exhibit, Outputs, Photo, Stage, as_cell
+from uniter.tasks import uniter_heads
 from uniter.tasks.downstream.published import (
     PublishedTask,
-    fits,
     task_keys,
-    uniters_config,
     with_labels,
 )
+from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo, Wording
+from uniter.tasks.downstream.submission_hooks import Stage, as_cell
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, Nlvr2PairedDataset, Nlvr2TripletDataset, Regions, Row, RowDataset
 from uniter_data.datasets.downstream.labelled import WithoutRegions
 from uniter_data.datasets.downstream.nlvr2 import nlvr2_rows
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.backbone import NLVR2_TYPES
 from uniter_model.downstream.heads import Nlvr2AttentionHead, Nlvr2Head
-from uniter_model.objectives import label_loss
-from uniter_model.weights import WORD_EMBEDDINGS, State
+from uniter_model.losses import label_loss
 
 _LABELS = ["False", "True"]
 
@@ -33,14 +32,20 @@ _LABELS = ["False", "True"]
 @register_task("nlvr2")
 class Nlvr2Task(PublishedTask):
     options = task_keys("model", "use_img_type")
-    predicting_options = ("use_img_type",)
-    head_parts = ("nlvr2_output", "attn1", "attn2", "fc", "attn_pool")
+    traits = Traits(
+        cuts_long_text=True,
+        head_keys=("model",),
+        head_format=uniter_heads.NLVR2,
+        predicting_options=("use_img_type",),
+        python_call="verify",
+    )
     submission = "predictions.csv"
-    python_call = "verify"
-    meanings = {
-        "image": "each sentence with its own two images",
-        "shuffled": "with another sentence's two images",
-    }
+    wording = Wording(
+        meanings={
+            "image": "each sentence with its own two images",
+            "shuffled": "with another sentence's two images",
+        }
+    )
 
     @property
     def _rows(self) -> int:
@@ -60,17 +65,6 @@ class Nlvr2Task(PublishedTask):
         commonest = int(2 * true >= len(txt_db))
         return {"model": keys.model, "use_img_type": keys.use_img_type, "commonest": commonest}
 
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any] | None:
-        if (output := head.get("nlvr2_output.weight")) is None or WORD_EMBEDDINGS not in weights:
-            return None
-        is_triplet = output.size(-1) == weights[WORD_EMBEDDINGS].size(-1)
-        model = "triplet" if is_triplet else "paired-attn" if "fc.0.weight" in head else "paired"
-        return {"model": model, "use_img_type": uniters_config(file).get("use_img_type", True)}
-
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        return fits(settings, self.head_settings, "model")
-
     def adapt_model(self, model: UniterForPretraining) -> None:
         model.grow_embeddings(types=NLVR2_TYPES)
 
@@ -84,7 +78,7 @@ class Nlvr2Task(PublishedTask):
         return with_labels(source, lambda: kind(*data, types, self._attends))
 
     def example_rows(self, input_ids: np.ndarray, images: Sequence[Regions]) -> list[Row]:
-        """For a sentence and two images that come from Python."""
+        """Build the rows for a sentence and two images that come from Python."""
         rows = nlvr2_rows(input_ids, images, self._rows == 2, self.head_settings["use_img_type"])
         for row in rows:
             row.outputs = None if self._attends else row.outputs
@@ -133,9 +127,6 @@ class Nlvr2Task(PublishedTask):
     def conditions(self, dataset: Any) -> dict[str, RowDataset]:
         shuffled = {"shuffled": dataset.with_other_images(0)} if len(dataset.pairs) > 1 else {}
         return {"image": dataset, "blind": WithoutRegions(dataset), **shuffled}
-
-    def resampled_units(self, dataset: Any) -> np.ndarray:
-        return dataset.set_of  # a set's sentences share its pairs of images
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray]:
         cells = np.bincount(2 * outputs["truth"] + outputs["answer"], minlength=4)

@@ -1,31 +1,24 @@
 """What UNITER's six downstream tasks share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
 from uniter.config.files import validated
 from uniter.config.task_keys import TaskKeys
-from uniter.tasks.base import Source
-from uniter.tasks.downstream.base import DownstreamTask, Outputs
+from uniter.tasks.downstream.base import DownstreamTask
+from uniter.tasks.downstream.report_hooks import Outputs
+from uniter.tasks.source import Source
 from uniter_data import Batch, InputError, RowDataset, TxtTokLmdb
-from uniter_data.storage.json_files import read_json_map
 from uniter_data.storage.task_dbs import task_of
 from uniter_model import UniterForPretraining
 from uniter_model.downstream.heads import UniterHead
 
 
 def task_keys(*names: str) -> dict[str, tuple[type, ...]]:
-    """For a task's `options`. TaskKeys checks their values."""
+    """Declare these keys as a task's `options`. TaskKeys checks their values."""
     return dict.fromkeys(names, (object,))
-
-
-def uniters_config(weights_file: Path) -> dict[str, Any]:
-    """The config that UNITER's run folder keeps for a file in its `ckpt`, if it is there."""
-    saved = weights_file.absolute().parent.parent / "log" / "hps.json"
-    return read_json_map(saved) if saved.is_file() else {}
 
 
 class PublishedTask(DownstreamTask):
@@ -34,7 +27,11 @@ class PublishedTask(DownstreamTask):
     best_metric = "acc"
 
     def keys(self, source: Source) -> TaskKeys:
-        chosen = {name: v for name, v in self.chosen(source).items() if hasattr(TaskKeys, name)}
+        chosen = {
+            name: v
+            for name, v in source.options_among(self.options).items()
+            if hasattr(TaskKeys, name)
+        }
         return validated(chosen, TaskKeys, f"The options of {self.name}")
 
     def training_keys(self, sources: Sequence[Source]) -> TaskKeys:
@@ -80,7 +77,3 @@ def with_labels(source: Source, build: Callable[[], Any]) -> RowDataset:
     dataset = build()
     dataset.note = f"{source.db}: {(~is_labelled).sum():,} examples without a label are left out."
     return dataset
-
-
-def fits(stored: Mapping[str, Any], own: Mapping[str, Any], *names: str) -> bool:
-    return all(stored.get(name) == own[name] for name in names)

@@ -1,25 +1,27 @@
 """Referring expressions: find the region that a sentence means."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, sum_over_rows
-from uniter.tasks.downstream.base import Exhibit, Outputs, Photo, Stage
-from uniter.tasks.downstream.published import PublishedTask, fits, task_keys
+from uniter.tasks import uniter_heads
+from uniter.tasks.base import sum_over_rows
+from uniter.tasks.downstream.published import PublishedTask, task_keys
+from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo, Wording
+from uniter.tasks.downstream.submission_hooks import Stage
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, InputError, ReDataset, ReEvalDataset, ReTxtTokLmdb, RowDataset
 from uniter_data.datasets.downstream.referring import has_annotated_boxes
 from uniter_data.storage.json_files import write_json
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.downstream.heads import RegionHead, region_counts
-from uniter_model.downstream.ranking import wrong_region_loss
+from uniter_model.downstream.ranking import region_loss
 from uniter_model.layout import padded_runs, run_starts
-from uniter_model.objectives import label_loss
-from uniter_model.weights import State
+from uniter_model.losses import label_loss
 
 _LEAST_OVERLAP = 0.5
 
@@ -28,16 +30,22 @@ _LEAST_OVERLAP = 0.5
 class ReferringTask(PublishedTask):
     heads = ()
     options = task_keys("mlp", "train_loss", "margin", "hard_ratio")
-    head_parts = ("re_output",)
-    text_db_class = ReTxtTokLmdb
+    traits = Traits(
+        text_db_class=ReTxtTokLmdb,
+        cuts_long_text=True,
+        head_keys=("mlp",),
+        head_format=uniter_heads.REFERRING,
+        python_call="find",
+    )
     counts_examples = ("train_batch_size", "val_batch_size")
-    baseline_name = "largest"
     submission = "predictions.json"
-    python_call = "find"
-    meanings = {
-        "shuffled": "the same boxes, with another image's features in them",
-        "largest": "always the largest box",
-    }
+    wording = Wording(
+        "largest",
+        meanings={
+            "shuffled": "the same boxes, with another image's features in them",
+            "largest": "always the largest box",
+        },
+    )
 
     @classmethod
     def finetuning_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,13 +55,6 @@ class ReferringTask(PublishedTask):
         keys = self.training_keys(sources)
         settings = {name: getattr(keys, name) for name in self.options}
         return settings | {"train_loss": keys.train_loss or "cls"}
-
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any]:
-        return {"mlp": 1 if "re_output.weight" in head else 2}
-
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        return fits(settings, self.head_settings, "mlp")
 
     def build_head(self, config: UniterConfig) -> nn.Module:
         return RegionHead(config, self.head_settings["mlp"])
@@ -72,13 +73,9 @@ class ReferringTask(PublishedTask):
         return ReDataset(txt_db, img_db)
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
-        scores, labels, settings = self.scores(model, batch), batch["labels"], self.head_settings
-        if settings["train_loss"] == "cls":
-            losses = label_loss(scores, labels)
-        else:
-            drawn = region_counts(batch), batch["draws"]
-            ranking = settings["margin"], settings["hard_ratio"]
-            losses = wrong_region_loss(scores, labels, *drawn, *ranking)
+        scores, labels = self.scores(model, batch), batch["labels"]
+        keys = (self.head_settings[key] for key in ("train_loss", "margin", "hard_ratio"))
+        losses = region_loss(scores, labels, region_counts(batch), batch.get("draws"), *keys)
         values = {"loss": losses, "acc": scores.argmax(1) == labels}
         return {name: sum_over_rows(value, batch) for name, value in values.items()}
 

@@ -1,17 +1,19 @@
 """Image-text retrieval: a ranking head, trained on random or hard negatives."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source
-from uniter.tasks.downstream.base import Exhibit, Outputs, Photo, Stage, text_of
+from uniter.tasks import uniter_heads
 from uniter.tasks.downstream.published import PublishedTask, task_keys
+from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo, Wording, text_of
+from uniter.tasks.downstream.submission_hooks import Stage
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, InputError, ItmRankDataset, ItmValDataset, RowDataset
 from uniter_data.datasets.downstream.retrieval import HardNegativeGroups, ImagesWithCaptions
 from uniter_data.storage.json_files import write_json
@@ -23,7 +25,6 @@ from uniter_model.downstream.ranking import (
     hinge_loss,
     scores_in_passes,
 )
-from uniter_model.weights import State
 
 RECALL_AT = (1, 5, 10)
 
@@ -45,14 +46,19 @@ class RetrievalTask(PublishedTask):
     options = task_keys(
         "negative_size", "hard_neg_size", "train_loss", "margin", "full_val", "inf_minibatch_size"
     )
-    head_parts = ("rank_output",)
-    zero_shot_from = "itm_output"
+    traits = Traits(
+        cuts_long_text=True,
+        head_keys=(),
+        head_format=uniter_heads.RETRIEVAL,
+        fallback_metrics=tuple(f"recall_{k}" for k in RECALL_AT),
+        python_call="rank",
+    )
     counts_examples = ("train_batch_size",)
-    best_metric, baseline_name = "r_mean", "chance"
+    best_metric = "r_mean"
     submission = "predictions.npz"
-    python_call = "rank"
-    example_noun = "images"
-    meanings = {"image": "the model's ranking", "chance": "a random ranking"}
+    wording = Wording(
+        "chance", "images", {"image": "the model's ranking", "chance": "a random ranking"}
+    )
     _is_quick = False
 
     @classmethod
@@ -81,30 +87,15 @@ class RetrievalTask(PublishedTask):
             "train_loss": keys.train_loss or "rank",
         }
 
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any]:
-        return {}
-
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        return True
-
     def build_head(self, config: UniterConfig) -> nn.Module:
         return RankHead(config)
 
     def adapt_model(self, model: UniterForPretraining) -> None:
-        report = model.load_report
-        if report is None or f"task_heads.{self.name}" in report.fresh_parts:
-            self.start_head(model)
-
-    def start_head(self, model: UniterForPretraining) -> None:
+        """A new head starts as the pretrained matching head."""
+        if (report := model.load_report) and f"task_heads.{self.name}" not in report.fresh_parts:
+            return
         row = {f"rank_output.{name}": w[1:] for name, w in model.itm_output.state_dict().items()}
         self.head(model).load_state_dict(row)
-
-    def for_uniter(self, weights: State) -> dict[str, Any]:
-        """Its code replaces `rank_output` with this row before it predicts."""
-        for kind in ("weight", "bias"):
-            weights[f"itm_output.{kind}"][1:] = weights[f"rank_output.{kind}"]
-        return {}
 
     def dataset(self, source: Source) -> RowDataset:
         keys, data = self.keys(source), (source.txt_db, source.img_db)
@@ -180,10 +171,6 @@ class RetrievalTask(PublishedTask):
             metrics |= {f"{name}_r{k}": float(recall) for k, recall in zip(RECALL_AT, recalls)}
             metrics[f"{name}_r_mean"] = float(recalls.mean())
         return metrics | {"r_mean": (metrics["img_r_mean"] + metrics["txt_r_mean"]) / 2}
-
-    def validation_score(self, figures: Mapping[str, float]) -> float:
-        quick = [figures[name] for name in figures if name.startswith("recall_")]
-        return float(np.mean(quick)) if quick else figures[self.best_metric]
 
     def baseline(self, outputs: Outputs) -> Outputs:
         own, tops = outputs["captions"][:, None], np.array(RECALL_AT)

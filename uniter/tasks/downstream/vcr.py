@@ -3,16 +3,19 @@
 import csv
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, sum_over_rows
-from uniter.tasks.downstream.base import Exhibit, Outputs, Photo, Stage, as_cell
+from uniter.tasks import uniter_heads
+from uniter.tasks.base import sum_over_rows
 from uniter.tasks.downstream.published import PublishedTask, task_keys
+from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo, Wording
+from uniter.tasks.downstream.submission_hooks import Stage, as_cell
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import (
     Batch,
     ConcatDatasetWithLens,
@@ -24,8 +27,7 @@ from uniter_data import (
 from uniter_data.datasets.downstream.vcr import CHOICES
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.downstream.heads import VcrHead
-from uniter_model.objectives import label_loss
-from uniter_model.weights import State
+from uniter_model.losses import label_loss
 
 _COLUMNS = [
     f"{name}_{choice}"
@@ -39,15 +41,16 @@ class VcrTask(PublishedTask):
     """Its database makes the embeddings grow, for the second pretraining too."""
 
     options = task_keys("checkpoint_from")
-    head_parts = ("vcr_output",)
-    text_db_class = VcrTxtTokLmdb
-    cuts_long_text = False
+    traits = Traits(
+        text_db_class=VcrTxtTokLmdb,
+        head_keys=(),
+        head_format=uniter_heads.VCR,
+        python_call="choose",
+    )
     counts_examples = ("val_batch_size",)
     metric_names = ("acc", "acc_qa", "acc_qar")
-    baseline_name = "chance"
     submission = "predictions.csv"
-    python_call = "choose"
-    meanings = {"chance": "a random choice"}
+    wording = Wording("chance", meanings={"chance": "a random choice"})
 
     @classmethod
     def finetuning_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,13 +59,6 @@ class VcrTask(PublishedTask):
     def fit_head_settings(self, sources: Sequence[Source]) -> Mapping[str, Any]:
         self.training_keys(sources)
         return {"reads_detected": not all(db.is_annotated for db in sources[0].img_dbs)}
-
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        return True
-
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any]:
-        return {}
 
     def build_head(self, config: UniterConfig) -> nn.Module:
         return VcrHead(config)
@@ -119,7 +115,7 @@ class VcrTask(PublishedTask):
 
         def text(ids: list[int]) -> str:
             size = vocabulary.size
-            pieces = (vocabulary.piece(n) if n < size else f" person_{n - size}" for n in ids)
+            pieces = (vocabulary.pieces([n])[0] if n < size else f" person_{n - size}" for n in ids)
             return "".join(pieces).strip()
 
         stage = int(output["acc_qa"])

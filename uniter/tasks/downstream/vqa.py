@@ -2,33 +2,38 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, sum_over_rows
-from uniter.tasks.downstream.base import Outputs, Stage
+from uniter.tasks import uniter_heads
+from uniter.tasks.base import sum_over_rows
+from uniter.tasks.downstream.promptable import PROMPT_KEYS, PromptableTask, prompt_settings
 from uniter.tasks.downstream.published import PublishedTask, task_keys, with_labels
+from uniter.tasks.downstream.report_hooks import Outputs
+from uniter.tasks.downstream.submission_hooks import Stage
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, InputError, RowDataset, VqaDataset
 from uniter_data.datasets.downstream.vqa import VE_LABELS, AnswerTargets, BlindVqaDataset
 from uniter_data.prepare.downstream.answers import ANSWERS_FILE, read_answers
 from uniter_data.storage.json_files import write_json
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.downstream.heads import VqaHead
-from uniter_model.objectives import answer_losses
-from uniter_model.weights import State
+from uniter_model.downstream.label_words import log_odds
+from uniter_model.losses import answer_losses
 
 UNITERS_ANSWERS = 3129
 _SHOWN_ANSWERS = 5
 
 
-class _ScoredAnswers(PublishedTask):
+class _ScoredAnswers(PromptableTask, PublishedTask):  # type: ignore[override]
     """Its settings: `answers`, or None where only their number, `width`, is known."""
 
-    head_parts = ("vqa_output",)
     submission = "predictions.json"
 
     def needs_regions(self, options: Mapping[str, Any]) -> bool:
@@ -46,38 +51,47 @@ class _ScoredAnswers(PublishedTask):
             "width": len(answers) if answers else UNITERS_ANSWERS,
             "commonest": int(totals.argmax()),
             "blind": not self.needs_regions(sources[0].options),
+            **prompt_settings(sources[0].options),
         }
 
-    def fits_head(self, settings: Mapping[str, Any]) -> bool:
-        lists = settings.get("answers"), self.head_settings["answers"]
-        is_as_wide = settings.get("width") == self.head_settings["width"]
-        return is_as_wide and (None in lists or lists[0] == lists[1])
+    @staticmethod
+    def settings_of_labels(labels: Sequence[str]) -> dict[str, Any]:
+        return {"answers": list(labels), "width": len(labels)}
 
     def dataset(self, source: Source) -> RowDataset:
         width, txt_db = self.head_settings["width"], self.own_text_db(source)
         answers = self._other_numbering(source)
         if self.needs_regions(self.head_settings):
-            return with_labels(source, lambda: VqaDataset(width, txt_db, source.img_db, answers))
-        return with_labels(source, lambda: BlindVqaDataset(width, txt_db, answers=answers))
+            dataset = with_labels(source, lambda: VqaDataset(width, txt_db, source.img_db, answers))
+        else:
+            dataset = with_labels(source, lambda: BlindVqaDataset(width, txt_db, answers=answers))
+        if self.has_prompt and "commonest" not in self.head_settings:
+            _note_missed_answers(cast(BlindVqaDataset, dataset))
+        return self._asked(dataset, source)
 
     def _other_numbering(self, source: Source) -> Sequence[str] | None:
         """The model's answers, if the database was made with another list."""
         own, answers = source.db / ANSWERS_FILE, self.head_settings["answers"]
         return answers if own.is_file() and read_answers(own) != answers else None
 
-    def build_head(self, config: UniterConfig) -> nn.Module:
-        return VqaHead(config, self.head_settings["width"])
+    def build_head(self, config: UniterConfig) -> nn.Module | None:
+        return None if self.has_prompt else VqaHead(config, self.head_settings["width"])
+
+    def scores(self, model: UniterForPretraining, batch: Batch) -> Tensor:
+        if self.has_prompt:
+            return log_odds(self._word_scores(model, batch))
+        return super().scores(model, batch)
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         values = _judged(self.scores(model, batch), batch["answer_scores"])
-        return {name: sum_over_rows(value, batch) for name, value in values.items()}
+        return {name: sum_over_rows(v, self._first_rows(batch)) for name, v in values.items()}
 
     def outputs(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         scores = self.scores(model, batch)
         top_scores, top = scores.topk(min(_SHOWN_ANSWERS, scores.size(1)))
         outputs = {"answer": scores.argmax(1), "top": top, "probabilities": top_scores.sigmoid()}
         if self.head_settings.get("save_logits"):
-            outputs["logits"] = scores
+            outputs["logits"] = scores.half()
         if (targets := batch.get("answer_scores")) is None:
             return outputs
         outputs |= _judged(scores, targets) | {"labelled": batch["labelled"]}
@@ -87,7 +101,7 @@ class _ScoredAnswers(PublishedTask):
         is_wrong = (outputs["acc"] == 0) & (best > 0)
         return outputs | {"truth": truth, "mistake": top_scores[:, 0].sigmoid() * is_wrong}
 
-    def _names(self) -> Sequence[str]:
+    def label_names(self) -> Sequence[str]:
         if self.head_settings["answers"] is None:
             raise InputError(
                 f"This model has {self.head_settings['width']:,} answers, but not their text. Pass "
@@ -96,7 +110,7 @@ class _ScoredAnswers(PublishedTask):
         return self.head_settings["answers"]
 
     def prediction(self, output: Mapping[str, Any]) -> dict[str, Any]:
-        names = self._names()
+        names = self.label_names()
         likeliest = zip(output["top"].tolist(), output["probabilities"].tolist())
         return {
             "answer": names[output["answer"]],
@@ -104,32 +118,36 @@ class _ScoredAnswers(PublishedTask):
         }
 
     def explanation(self, output: Mapping[str, Any]) -> str:
-        said, truth = (self._names()[output[name]] for name in ("answer", "truth"))
+        said, truth = (self.label_names()[output[name]] for name in ("answer", "truth"))
         return f"said {said!r} ({output['probabilities'][0]:.0%}), but it is {truth!r}"
 
 
+def _note_missed_answers(dataset: BlindVqaDataset) -> None:
+    """Say so where no label of --labels can be right."""
+    if len(missed := dataset.targets.unanswered()):
+        answers = list(dataset.txt_db[dataset.caption_id(missed[0])].get("scored_answers", ()))
+        dataset.note = (
+            f"{dataset.txt_db.db_dir}: {len(missed):,} examples have no answer among --labels, so "
+            f"they count as wrong. The first has {answers}."
+        )
+
+
 def _judged(scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """Both: (B, answers)."""
+    """Return each row's loss and VQA accuracy. scores, targets: (B, answers)."""
     acc = targets.gather(1, scores.argmax(1, keepdim=True))[:, 0]
     return {"loss": answer_losses(scores, targets).sum(1), "acc": acc}
 
 
-def _width(head: State) -> int:
-    return len(head.get("vqa_output.3.bias", ()))
-
-
 @register_task("vqa")
 class VqaTask(_ScoredAnswers):
-    options = task_keys("answers") | {"blind": (bool,)}
-    predicting_options = ("answers", "save_logits")
-
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any] | None:
-        if _width(head) == len(VE_LABELS):
-            return None
-        listed = file.with_name(ANSWERS_FILE)
-        answers = read_answers(listed) if listed.is_file() else []
-        return {"answers": answers if len(answers) == _width(head) else None, "width": _width(head)}
+    options = task_keys("answers", *PROMPT_KEYS) | {"blind": (bool,)}
+    traits = Traits(
+        cuts_long_text=True,
+        head_keys=("width", "answers"),
+        head_format=uniter_heads.VQA,
+        predicting_options=("answers", "save_logits"),
+        classes_of=lambda row: None if row.get("target") is None else row["target"]["labels"] or (),
+    )
 
     def _answer_list(self, sources: Sequence[Source]) -> Sequence[str] | None:
         named = self.training_keys(sources).answers
@@ -160,17 +178,11 @@ class VqaTask(_ScoredAnswers):
         if self.head_settings["answers"] is None and (source.db / ANSWERS_FILE).is_file():
             self.use_options({"answers": source.db / ANSWERS_FILE})
         if source.predicting:
-            self._names()
+            self.label_names()
         return super().dataset(source)
 
-    def read_outputs(self, model: UniterForPretraining, batch: Batch) -> Outputs:
-        outputs = super().read_outputs(model, batch)
-        if "logits" in outputs:
-            outputs["logits"] = outputs["logits"].astype(np.float16)
-        return outputs
-
     def write_submission(self, stage: Stage, dataset: Any, outputs: Outputs) -> None:
-        names, ids = self._names(), list(dataset.txt_db.caption_ids)
+        names, ids = self.label_names(), list(dataset.txt_db.caption_ids)
         lines = [
             {"answer": names[answer], "question_id": int(id_) if id_.isdecimal() else id_}
             for id_, answer in zip(ids, outputs["answer"].tolist())
@@ -182,20 +194,11 @@ class VqaTask(_ScoredAnswers):
                     with archive.open(f"{id_}.npy", "w") as member:
                         np.save(member, logits)
 
-    def for_uniter(self, weights: State) -> dict[str, Any]:
-        answers = self.head_settings["answers"]
-        listed = {answer: number for number, answer in enumerate(answers or ())}
-        return {f"ckpt/{ANSWERS_FILE}": listed} if listed else {}
-
 
 @register_task("ve")
 class VeTask(_ScoredAnswers):
     options = {"blind": (bool,)}
-
-    @classmethod
-    def settings_of_head(cls, head: State, weights: State, file: Path) -> Mapping[str, Any] | None:
-        is_own = _width(head) == len(VE_LABELS)
-        return {"answers": list(VE_LABELS), "width": len(VE_LABELS)} if is_own else None
+    traits = replace(VqaTask.traits, head_format=uniter_heads.VE, predicting_options=())
 
     def _answer_list(self, sources: Sequence[Source]) -> Sequence[str]:
         self.training_keys(sources)

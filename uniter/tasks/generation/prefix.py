@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from uniter.tasks.base import Source, sum_over_rows
+from uniter.tasks.base import sum_over_rows
 from uniter.tasks.pretraining.mlm import WordTask
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import (
     Batch,
     CaptionDataset,
@@ -14,14 +16,16 @@ from uniter_data import (
     RowDataset,
     Seq2SeqDataset,
 )
+from uniter_data.readers.options import TABLE_OPTIONS
 from uniter_model import UniterForPretraining
-from uniter_model.objectives import word_loss
+
+AN_IMAGE, A_BOX, A_TEXT = "an image", "a box", "a text"
 
 
 class PrefixTask(WordTask):
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:
         """`exact_match` counts the targets that greedy decoding would give, token for token."""
-        loss, correct = word_loss(model, batch)
+        loss, correct = self.word_losses(model, batch)
         lens, is_wrong = batch["row_lens"], ~correct & (batch["targets"] >= 0)
         row_of = torch.searchsorted(lens.cumsum(0), batch["outputs"], right=True) % len(lens)
         mistakes = torch.zeros_like(lens).index_add_(0, row_of, is_wrong.long())
@@ -34,37 +38,46 @@ class PrefixTask(WordTask):
 
 @register_task("caption")
 class CaptionTask(PrefixTask):
+    traits = Traits(generates_from=AN_IMAGE)
+
     def dataset(self, source: Source) -> RowDataset:
         return CaptionDataset(source.txt_db, source.img_db)
 
 
 @register_task("region_caption")
 class RegionCaptionTask(PrefixTask):
-    reads_text_db = False
+    traits = Traits(reads_text_db=False, generates_from=A_BOX)
     options = {"begin_token": (str, int), "image_data": (str,), "skip_broken": (bool,)}
 
     def dataset(self, source: Source) -> RowDataset:
         return RegionCaptionDataset(
-            source.db, source.img_db, source.vocabulary, **self.chosen(source)
+            source.db, source.img_db, source.vocabulary, **source.options_among(self.options)
         )
 
 
 @register_task("seq2seq")
 class Seq2SeqTask(PrefixTask):
-    uses_regions = reads_text_db = False
-    options = dict.fromkeys(["source_column", "target_column", "encoding", "delimiter"], (str,)) | {
-        "begin_token": (str, int)
+    traits = Traits(reads_text_db=False, generates_from=A_TEXT)
+    uses_regions = False
+    options = {
+        "source_column": (str,),
+        "target_column": (str,),
+        "begin_token": (str, int),
+        **TABLE_OPTIONS,
     }
 
     def dataset(self, source: Source) -> RowDataset:
-        return Seq2SeqDataset(source.db, source.vocabulary, **self.chosen(source))
+        return Seq2SeqDataset(source.db, source.vocabulary, **source.options_among(self.options))
 
 
 @register_task("nli")
 class NliTask(PrefixTask):
-    uses_regions = reads_text_db = False
-    options = dict.fromkeys(["encoding", "delimiter"], (str,))
+    traits = Traits(reads_text_db=False, generates_from=A_TEXT)
+    uses_regions = False
+    options = TABLE_OPTIONS
 
     def dataset(self, source: Source) -> RowDataset:
         # No blocks are needed: a batch is packed end to end already, up to its token budget.
-        return NliDataset(source.db, source.vocabulary, source.training, **self.chosen(source))
+        return NliDataset(
+            source.db, source.vocabulary, source.training, **source.options_among(self.options)
+        )

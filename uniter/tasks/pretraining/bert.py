@@ -2,22 +2,26 @@
 
 from torch import Tensor, nn
 
-from uniter.tasks.base import Source, Task, sum_over_rows
+from uniter.tasks import uniter_heads
+from uniter.tasks.base import Task, sum_over_rows
 from uniter.tasks.registry import register_task
+from uniter.tasks.source import Source
+from uniter.tasks.traits import Traits
 from uniter_data import Batch, BertShardDataset, RowDataset
 from uniter_model import UniterConfig, UniterForPretraining
-from uniter_model.objectives import label_loss, sentence_and_word_states
+from uniter_model.losses import label_loss
+from uniter_model.pretraining import sentence_and_word_states
 
 
 @register_task("bert")
 class BertTask(Task):
-    uses_regions = reads_text_db = False
+    uses_regions = False
     heads = ("uniter.pooler", "cls")
-    head_in_bert = "cls.seq_relationship"
+    traits = Traits(reads_text_db=False, head_format=uniter_heads.NEXT_SENTENCE)
     options = {"length": (int,)}
 
     def dataset(self, source: Source) -> RowDataset:
-        return BertShardDataset(source.db, **self.chosen(source))
+        return BertShardDataset(source.db, **source.options_among(self.options))
 
     def build_head(self, config: UniterConfig) -> nn.Module:
         return nn.Linear(config.hidden_size, 2)
@@ -28,7 +32,7 @@ class BertTask(Task):
         scores, labels = model.task_heads[self.name](sentences), batch["next_sentence"]
         return {
             "loss": loss.sum(),
-            "accuracy": correct.sum(),
+            "accuracy": (correct & (batch["targets"] != self.unknown_token)).sum(),
             "nsp_loss": sum_over_rows(label_loss(scores, labels), batch),
             "nsp_accuracy": sum_over_rows(scores.argmax(1) == labels, batch),
         }

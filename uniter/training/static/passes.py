@@ -1,22 +1,24 @@
 """One task's forward and backward pass at its static shape."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from uniter.engines.exchange import GradientExchange
-from uniter.execution.device import Compute
-from uniter.execution.graphs import Graphs, Stages, Work
+from uniter.distributed.exchange import GradientExchange
+from uniter.runtime.device import Compute
+from uniter.runtime.graphs import Graphs, Stages, Work
 from uniter.tasks.base import Task, divisor, is_objective
 from uniter.training.static.plans import StaticPlan, encoding_with, output_count
 from uniter_data import Batch
 from uniter_data.batching.static import StaticBatch, token_count
 from uniter_model import UniterForPretraining
 
-Sums = dict[str, Tensor]
-Backward = Callable[[Sums, Callable[[str], Tensor | int]], None]  # with each name's divisor
+LossSums = dict[str, Tensor]
+Backward = Callable[[LossSums, Callable[[str], Tensor | int]], None]  # with each name's divisor
 _LAYER_GROUPS = 4
 
 
@@ -44,21 +46,22 @@ class StaticPass:
         layers = model.uniter.encoder.layer
         cuts = {len(layers) * group // _LAYER_GROUPS for group in range(_LAYER_GROUPS)}
         self._cut_layers = sorted(cuts, reverse=True) if overlaps else []
-        embeddings = [model.uniter.embeddings, model.uniter.img_embeddings]
+        # A model change may have put weights anywhere, so only the layers' count as finished.
         self._unfinished = [
-            set(map(id, nn.ModuleList([*embeddings, *layers[:cut]]).parameters()))
+            set(map(id, model.shared_parameters())) - set(map(id, layers[cut:].parameters()))
             for cut in self._cut_layers
         ]
         self._cuts: list[tuple[Tensor, Tensor]] = []  # what was computed, and its detached twin
         self._hidden = torch.empty(0)
         self._reached: set[int] = set()  # the parameters that the stages give a gradient
-        self._stages = Stages(graphs, self._parts())
+        self._stages = Stages(graphs)
+        self._divisors: dict[str, Tensor] = {}  # of a loss that runs in the stages
 
     def run(
         self, batch: Batch, seed: int, totals: Mapping[str, int], sends: bool
-    ) -> tuple[Sums, int | None]:
+    ) -> tuple[LossSums, int | None]:
         """Returns the sums, and the number of filler tokens or None if the batch did not fit."""
-        self._stages.prepare()
+        self._stages.prepare(self._parts())
         self._compute.seed(seed)
         fillers: list[int] = []
 
@@ -68,7 +71,7 @@ class StaticPass:
                 return self._encode(given)
             fillers.append(self._shape.tokens - token_count(given))
             self._inputs.fill(given)
-            self._stages.run(0)
+            self._stages.run(self._parts(), 0)
             return self._hidden[: output_count(given)].clone()
 
         with self._compute.autocast(), encoding_with(self._model, encode):
@@ -92,12 +95,16 @@ class StaticPass:
 
     def _forward(self) -> None:
         self._cuts = []
-        # A cast that autocast had cached outside a graph would not be made again on replay.
-        with self._compute.autocast(cache=False):
-            self._hidden = self._cut(self._encode(self._inputs.batch, self._cut_before_layer))
+        layers = self._model.uniter.encoder.layer
+        with ExitStack() as stack:
+            for number in self._cut_layers:
+                stack.enter_context(layers[number].register_forward_pre_hook(self._cut_input))
+            # A cast that autocast had cached outside a graph would not be made again on replay.
+            stack.enter_context(self._compute.autocast(cache=False))
+            self._hidden = self._cut(self._encode(self._inputs.batch))
 
-    def _cut_before_layer(self, number: int, hidden: Tensor) -> Tensor:
-        return self._cut(hidden) if number in self._cut_layers else hidden
+    def _cut_input(self, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._cut(inputs[0]), *inputs[1:]
 
     def _cut(self, computed: Tensor) -> Tensor:
         self._cuts.append((computed, computed.detach().requires_grad_()))
@@ -112,7 +119,7 @@ class StaticPass:
         store = self._exchange.store
         earlier, store.arrived = store.arrived, self._reached  # a replay fires no hooks
         for number, unfinished in enumerate([*self._unfinished, set()], first):
-            self._stages.run(number)
+            self._stages.run(self._parts(), number)
             if sends:
                 self._exchange.send_all_but(unfinished)
         store.arrived = earlier | self._reached
@@ -123,10 +130,10 @@ class WholeStaticPass(StaticPass):
 
     def run(
         self, batch: Batch, seed: int, totals: Mapping[str, int], sends: bool
-    ) -> tuple[Sums, int | None]:
+    ) -> tuple[LossSums, int | None]:
         """`batch` must be one that the shape holds."""
         self._totals = totals
-        self._stages.prepare()
+        self._stages.prepare(self._parts())
         self._compute.seed(seed)
         self._inputs.fill(batch)
         for name, value in self._divisors.items():
@@ -136,7 +143,6 @@ class WholeStaticPass(StaticPass):
         return sums, self._shape.tokens - token_count(batch)
 
     def _parts(self) -> list[Work]:
-        self._divisors: dict[str, Tensor] = {}
         return [self._through_first_piece, *[self._backward_piece] * len(self._cut_layers)]
 
     def _through_first_piece(self) -> None:

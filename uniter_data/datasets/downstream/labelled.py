@@ -1,20 +1,26 @@
-"""The examples of `prepare-task classify`."""
+"""The examples of `prepare-task classify`, and their labels."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from uniter_data.batching.packing import Row
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, RowDataset, TxtTokDataset
-from uniter_data.datasets.downstream.items import CLS_ONLY
+from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset, RowDataset
+from uniter_data.datasets.downstream.prompts import PromptableDataset
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.storage.joined_images import SelectedSets
+from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.text_db import TxtTokLmdb
 
+ONE_LABEL, SEVERAL_LABELS, NUMBER = "one label", "several labels", "a number"
 UNLABELLED, UNKNOWN_LABEL = -1, -2
+MERGE, KEEP = "merge", "keep"
 
 
 def label_kind(txt_db: TxtTokLmdb) -> str:
@@ -33,7 +39,7 @@ def read_labels(txt_db: TxtTokLmdb) -> list[Any]:
 
 
 class Targets:
-    """An example's labels as the extras of its row. This one has a class for each."""
+    """Turns each example's one label into the extras of its row. Subclasses take other kinds."""
 
     def __init__(self, labels: Sequence[Any], classes: Sequence[str], weights: np.ndarray) -> None:
         """weights: (classes,)."""
@@ -75,37 +81,32 @@ class NumberTargets(Targets):
         return {"labels": np.array([encoded or 0.0], np.float64)}
 
 
-class _WithTargets(TxtTokDataset):
-    targets: Targets
+class LabelledTexts(PromptableDataset):
+    """Labelled rows without images. `images` is passed on for LabelledDataset."""
+
+    _noun = "row"
+
+    def __init__(self, txt_db: TxtTokLmdb, targets: Targets, *images: DetectFeatLmdb) -> None:
+        super().__init__(txt_db, *images)
+        self.targets, self.label_digest = targets, targets.digest
 
     def row(self, index: int, seed: int) -> Row:
         ids, extras = self.framed(self.tokens(index)), self.targets.extras(index)
         return Row(ids, self.regions(index), CLS_ONLY, extras=extras)
 
-    @property
-    def label_digest(self) -> bytes:  # type: ignore[override]
-        return self.targets.digest
 
-    def describe(self, index: int) -> str:
-        return f"row {self.caption_id(index)!r} of {self.txt_db.db_dir}"
+class LabelledDataset(LabelledTexts, DetectFeatTxtTokDataset):
+    """Labelled rows, each with no image, one, or several side by side."""
 
+    def _image_index(self) -> tuple[StringTable, np.ndarray]:
+        return self.txt_db.image_sets
 
-class LabelledTexts(_WithTargets):
-    """Without images."""
-
-    def __init__(self, txt_db: TxtTokLmdb, targets: Targets) -> None:
-        self.targets = targets
-        super().__init__(txt_db)
-
-
-class LabelledDataset(_WithTargets, DetectFeatTxtTokDataset):
-    def __init__(self, txt_db: TxtTokLmdb, img_db: DetectFeatLmdb, targets: Targets) -> None:
-        self.targets = targets
-        super().__init__(txt_db, img_db)
+    def _select_images(self) -> Any:
+        return SelectedSets(self.img_db, self.image_keys)
 
 
 class WithoutRegions(RowDataset):
-    """Any dataset's rows, blind."""
+    """Any dataset's rows, with their regions removed."""
 
     def __init__(self, dataset: RowDataset) -> None:
         self._dataset = dataset
@@ -122,3 +123,34 @@ class WithoutRegions(RowDataset):
 
     def describe(self, index: int) -> str:
         return self._dataset.describe(index)
+
+
+def _bare(label: str) -> str:
+    folded = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return re.sub(r"(?<=\d)\.0+$", "", folded)
+
+
+class Spellings:
+    """Finds labels that differ only in spelling, such as `Yes` and `yes`, or `1` and `1.0`."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._settled = {label: label for label in known}
+        self._first = {_bare(label): label for label in reversed(self._settled)}
+
+    def settle_all(self, label: Any, choice: str | None, where: object) -> Any:
+        """Apply `settle` to a label or a list of labels. A number or None stays as it is."""
+        if isinstance(label, list):
+            return sorted({self.settle(name, choice, where) for name in label})
+        return self.settle(label, choice, where) if isinstance(label, str) else label
+
+    def settle(self, label: str, choice: str | None, where: object) -> str:
+        """The label to use. `choice` is MERGE, KEEP, or None to refuse a second spelling."""
+        if label not in self._settled:
+            first = self._first.setdefault(_bare(label), label)
+            if first != label and choice is None:
+                raise InputError(
+                    f"{where}: the labels {first!r} and {label!r} differ only in spelling. Run "
+                    f"prepare-task with --similar_labels {MERGE} if they are one, or {KEEP} if not."
+                )
+            self._settled[label] = first if choice == MERGE else label
+        return self._settled[label]

@@ -6,14 +6,15 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item, pad_tensors
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch, pad_tensors
 from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index
-from uniter_data.datasets.downstream.items import pad_rows, row_item
+from uniter_data.datasets.downstream.items import pad_rows
 from uniter_data.errors import InputError
-from uniter_data.prepare.image_keys import KeyMatcher
 from uniter_data.randomness import derive_seed, uniform
-from uniter_data.storage.image_db import ANNOTATED_RULE, DetectFeatLmdb, Regions
+from uniter_data.readers.image_keys import KeyMatcher
+from uniter_data.storage.image_db import ANNOTATED_RULE, DetectFeatLmdb
+from uniter_data.storage.image_records import Regions
 from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.task_dbs import ReTxtTokLmdb, annotated_key, detected_key
 
@@ -40,7 +41,7 @@ def has_annotated_boxes(txt_db: ReTxtTokLmdb, img_db: DetectFeatLmdb) -> bool:
 def check_annotated_boxes(
     img_db: DetectFeatLmdb, key: str, listed: int, places: np.ndarray, boxes: np.ndarray, where: str
 ) -> None:
-    """A target is a place among the regions, so any other order would train on wrong ones.
+    """Check that the stored regions are the annotated boxes, in order, as targets index them.
 
     places: (n,), among the `listed` annotations. boxes: (n, 4), theirs as fractions x, y, w, h.
     """
@@ -67,6 +68,7 @@ class ReEvalDataset(DetectFeatTxtTokDataset):
     """
 
     txt_db: ReTxtTokLmdb
+    _noun = "sentence"
 
     def __init__(
         self, txt_db: ReTxtTokLmdb, img_db: DetectFeatLmdb, use_gt_feat: bool = True
@@ -116,7 +118,7 @@ class ReEvalDataset(DetectFeatTxtTokDataset):
             check_annotated_boxes(self.img_db, key, listed, self._targets[own], fractions, where)
 
     def pixel_boxes(self, index: int, regions: Regions) -> np.ndarray:
-        """(R, 4): x, y, w, h."""
+        """Return the regions' boxes (R, 4) as x, y, w, h in pixels."""
         fractions = regions.boxes[:, [0, 1, 4, 5]].astype(np.float32)
         return fractions * np.tile(self.image_sizes[index], 2).astype(np.float32)
 
@@ -128,13 +130,13 @@ class ReEvalDataset(DetectFeatTxtTokDataset):
         return Regions(other.take(np.arange(len(own)), 0, mode="wrap"), own.boxes)
 
     def with_other_images(self, seed: int) -> "ReEvalDataset":
-        """The boxes stay, as they are the answers. What is in them comes from another image."""
+        """Take the features from random other images. The boxes stay, as they are the answers."""
         shuffled = super().with_other_images(seed)
         shuffled._features_of, shuffled.image_of = shuffled.image_of, self.image_of
         return shuffled
 
     def row(self, index: int, seed: int) -> Row:
-        """Among detected boxes, the label is the one nearest to the truth."""
+        """Build a row. Among detected boxes, the label is the one that overlaps the truth most."""
         regions = self.regions(index)
         boxes = self.pixel_boxes(index, regions)
         ious = overlaps(boxes.astype(np.float64), self.true_boxes[index])
@@ -146,13 +148,9 @@ class ReEvalDataset(DetectFeatTxtTokDataset):
         }
         return row
 
-    def describe(self, index: int) -> str:
-        return f"sentence {self.caption_id(index)!r} of {self.txt_db.db_dir}"
-
     def _item(self, row: Row, *more: object) -> Item:
-        return row_item(
-            self.txt_db, row, torch.zeros(len(row.regions or ()), dtype=torch.bool), *more
-        )
+        obj_masks = torch.zeros(len(row.regions or ()), dtype=torch.bool)
+        return self._make_item(row.input_ids, row.regions, obj_masks, *more)
 
     def __getitem__(self, index: Index) -> Item:
         position, seed = self._split_index(index)
@@ -167,7 +165,8 @@ class ReDataset(ReEvalDataset):
         super().__init__(txt_db, img_db)
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
-        """`draws` choose the wrong region of the ranking loss."""
+        """Build rows whose `draws` are the random numbers that pick the ranking loss's negative."""
+        self.request_regions(indices)
         draws = uniform(derive_seed(seed, "wrong region"), indices[:, None, None], np.arange(2))
         rows = [
             referring_row(self.framed(self.tokens(n)), self.regions(n)) for n in indices.tolist()
@@ -182,7 +181,7 @@ class ReDataset(ReEvalDataset):
         return self._item(row, torch.from_numpy(row.extras["labels"]))
 
 
-def _collate(inputs: Sequence[tuple]) -> Batch:
+def _collate(inputs: Sequence[tuple]) -> PaddedBatch:
     return pad_rows(inputs) | {
         "obj_masks": pad_tensors([item[4] for item in inputs], pad=True),
         "txt_lens": [len(item[0]) for item in inputs],
@@ -190,10 +189,10 @@ def _collate(inputs: Sequence[tuple]) -> Batch:
     }
 
 
-def re_collate(inputs: Sequence[tuple]) -> Batch:
+def re_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     return _collate(inputs) | {"targets": torch.stack([item[5] for item in inputs])}
 
 
-def re_eval_collate(inputs: Sequence[tuple]) -> Batch:
+def re_eval_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     *_, tgt_box, obj_boxes, sent_ids = zip(*inputs)
     return _collate(inputs) | {"tgt_box": tgt_box, "obj_boxes": obj_boxes, "sent_ids": sent_ids}

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from uniter_data.batching.gather import concat_ranges, starts
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, RowDataset
-from uniter_data.datasets.downstream.items import CLS_ONLY, pad_rows, row_item
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch
+from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset, Index, RowDataset
+from uniter_data.datasets.downstream.items import pad_rows
 from uniter_data.errors import InputError
 from uniter_data.randomness import derive_seed
 from uniter_data.storage.image_db import DetectFeatLmdb
@@ -20,14 +20,15 @@ Pairs = list[tuple[int, int]]  # each a caption's index and an image's number
 
 class _CaptionsAndImages(DetectFeatTxtTokDataset):
     def pair_rows(self, pairs: Iterable[tuple[int, int]]) -> list[Row]:
-        """Rows of one image share its regions."""
+        """Build a row for each (caption, image) pair. Rows of one image share its regions."""
         captions, images = zip(*pairs)
+        self.request_images(np.array(images))
         texts = {caption: self.framed(self.tokens(caption)) for caption in set(captions)}
         regions = {image: self.image(image) for image in set(images)}
         return [Row(texts[c], regions[i], CLS_ONLY) for c, i in zip(captions, images)]
 
     def _items(self, pairs: Pairs) -> list[Item]:
-        return [row_item(self.txt_db, row) for row in self.pair_rows(pairs)]
+        return [self._make_item(row.input_ids, row.regions) for row in self.pair_rows(pairs)]
 
     @cached_property
     def listed_images(self) -> np.ndarray:
@@ -81,7 +82,7 @@ class ItmRankDataset(_CaptionsAndImages):
         return drawn + own * (drawn >= first_own)
 
     def groups(self, index: int, seed: int) -> list[Pairs]:
-        """Each begins with its true pair."""
+        """Return an example's groups of pairs, each a true pair followed by its negatives."""
         negatives = self.with_other_image(index, seed) + self.with_other_caption(index, seed)
         return [self.true_pair(index) + negatives]
 
@@ -89,7 +90,7 @@ class ItmRankDataset(_CaptionsAndImages):
         return len(group) - 1
 
     def sizes(self, seed: int) -> np.ndarray:
-        """As if the negatives were as long as the true pair."""
+        """Estimate each example's tokens, as if its negatives were as long as its true pair."""
         return self.row_lens() * sum(map(len, self.groups(0, 0)))
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
@@ -103,7 +104,7 @@ class ItmRankDataset(_CaptionsAndImages):
             rows[first].targets = np.ones(self.trained_negatives(group), np.float32)
         return rows
 
-    def __getitem__(self, index: Index) -> list[Item] | Batch:
+    def __getitem__(self, index: Index) -> list[Item] | PaddedBatch:
         return self._items(self.groups(*self._split_index(index))[0])
 
 
@@ -136,7 +137,7 @@ class ItmRankDatasetHardNegFromText(ItmRankDataset):
     def groups(self, index: int, seed: int) -> list[Pairs]:
         return [self.true_pair(index) + self.with_other_image(index, seed)]
 
-    def __getitem__(self, index: Index) -> Batch:
+    def __getitem__(self, index: Index) -> PaddedBatch:
         return pad_rows(self._items(self.groups(*self._split_index(index))[0]))
 
 
@@ -158,10 +159,10 @@ class ItmValDataset(_CaptionsAndImages):
         self.all_img_ids = [self.image_keys[number] for number in self.listed_images.tolist()]
         self.place_of = self.listed_images.argsort()[self.image_of]  # each caption's, among them
 
-    def _batch(self, index: int, images: np.ndarray) -> Batch:
+    def _batch(self, index: int, images: np.ndarray) -> PaddedBatch:
         return pad_rows(self._items([(index, image) for image in images.tolist()]))
 
-    def __getitem__(self, index: Index) -> Batch | list[Batch]:
+    def __getitem__(self, index: Index) -> PaddedBatch | list[PaddedBatch]:
         position, _ = self._split_index(index)
         places = self.place_of[position] + np.arange(self.bs)
         return self._batch(position, self.listed_images.take(places, mode="wrap"))
@@ -170,7 +171,7 @@ class ItmValDataset(_CaptionsAndImages):
 class ItmEvalDataset(ItmValDataset):
     """An item is a list of batches: a caption with all of `all_img_ids`."""
 
-    def __getitem__(self, index: Index) -> list[Batch]:
+    def __getitem__(self, index: Index) -> list[PaddedBatch]:
         position, _ = self._split_index(index)
         firsts = range(0, len(self.listed_images), self.bs)
         return [self._batch(position, self.listed_images[n : n + self.bs]) for n in firsts]
@@ -180,12 +181,13 @@ class ImagesWithCaptions(RowDataset):
     """An example is an image with every caption, so that its regions are read and embedded once.
 
     With `gallery.bs` below the number of images, only with those that have it among their next.
+    With `is_chosen` (images, captions), only with those.
     """
 
     is_divisible = True
 
-    def __init__(self, gallery: ItmValDataset) -> None:
-        self.gallery = gallery
+    def __init__(self, gallery: ItmValDataset, is_chosen: np.ndarray | None = None) -> None:
+        self.gallery, self._is_chosen = gallery, is_chosen
         self._lens = gallery.txt_db.caption_lens + 2
         self._by_length = np.argsort(self._lens, kind="stable")  # so that a pass pads little
         self._starts = starts(self._lens)
@@ -197,6 +199,8 @@ class ImagesWithCaptions(RowDataset):
         return len(self.gallery.all_img_ids)
 
     def _captions(self, place: int) -> np.ndarray:
+        if self._is_chosen is not None:
+            return self._by_length[self._is_chosen[place, self._by_length]]
         behind = (place - self.gallery.place_of[self._by_length]) % len(self)
         return self._by_length[behind < self.gallery.bs]
 
@@ -227,11 +231,11 @@ class ImagesWithCaptions(RowDataset):
         return f"image {self.gallery.all_img_ids[index]!r} with {self.gallery.txt_db.db_dir}"
 
 
-def itm_rank_collate(inputs: Sequence[Sequence[tuple]]) -> Batch:
+def itm_rank_collate(inputs: Sequence[Sequence[tuple]]) -> PaddedBatch:
     return pad_rows([row for group in inputs for row in group]) | {"sample_size": len(inputs[0])}
 
 
-def itm_val_collate(inputs: Sequence[Batch]) -> Batch:
+def itm_val_collate(inputs: Sequence[PaddedBatch]) -> PaddedBatch:
     if len(inputs) != 1:
         raise ValueError("An item of this dataset is a whole batch, so use a batch size of 1.")
     return inputs[0]

@@ -6,21 +6,23 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item, pad_id_of, pad_tensors
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index
-from uniter_data.datasets.downstream.items import CLS_ONLY, pad_rows, row_item
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch, pad_id_of, pad_tensors
+from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset, Index
+from uniter_data.datasets.downstream.items import pad_rows
 from uniter_data.errors import InputError
-from uniter_data.storage.image_db import ANNOTATED_RULE, DetectFeatLmdb, Regions
+from uniter_data.storage.image_db import ANNOTATED_RULE, DetectFeatLmdb
+from uniter_data.storage.image_records import Regions
 from uniter_data.storage.joined_images import JoinedImages
-from uniter_data.storage.task_dbs import VcrTxtTokLmdb, choice_types, pair_keys
+from uniter_data.storage.task_dbs import VcrTxtTokLmdb, choice_types
+from uniter_data.storage.text_db import keys_in
 from uniter_data.vocabulary import Vocabulary
 
 CHOICES = 4
 
 
 def choice_row(vocabulary: Vocabulary, regions: Regions | None, *texts: Sequence[int]) -> Row:
-    """texts: the question, an answer, and maybe a rationale."""
+    """Build one choice's row from `texts`: the question, an answer, and maybe a rationale."""
     ids = [vocabulary.cls, *(id_ for text in texts for id_ in (*text, vocabulary.sep))]
     types = {"token_types": choice_types(*map(len, texts))}
     return Row(np.array(ids), regions, CLS_ONLY, extras=types)
@@ -53,9 +55,16 @@ class _Questions(DetectFeatTxtTokDataset):
         for index, record in enumerate(map(txt_db.choices, txt_db.caption_ids)):
             self.labels[index] = record["qa_target"], record["qar_target"]
             if annotated and isinstance(objects := record.get("objects"), list):
-                key = pair_keys(self.image_keys[self.image_of[index]])[0]
+                key = keys_in(self.image_keys[self.image_of[index]])[0]
                 check_object_count(annotated[0], key, len(objects), f"The {self.describe(index)}")
         self.label_digest = self.labels.astype(np.int8).tobytes()
+
+    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        self.request_regions(indices % len(self.txt_db))
+        return [row for index in indices.tolist() for row in self._rows_of(index)]
+
+    def _rows_of(self, index: int) -> list[Row]:
+        raise NotImplementedError
 
     def _choices(self, record: dict[str, Any], regions: Regions, answer: int | None) -> list[Row]:
         """The answers' rows, or the rationales' after an `answer`."""
@@ -69,7 +78,7 @@ class _Questions(DetectFeatTxtTokDataset):
             raise InputError(f"The {question} has no labels. Name a database that has them.")
 
     def _item(self, row: Row, *more: object) -> Item:
-        input_ids, *rest = row_item(self.txt_db, row, *more)
+        input_ids, *rest = self._make_item(row.input_ids, row.regions, *more)
         types = torch.from_numpy(row.extras["token_types"])
         return Item.of(self.txt_db.pad, input_ids, types, *rest)
 
@@ -113,9 +122,6 @@ class VcrDataset(_Questions):
         marks = np.repeat([len(kind) + 1 for kind in self._kinds], len(self.txt_db))  # CLS and SEPs
         return self.lens + CHOICES * marks
 
-    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
-        return [row for index in indices.tolist() for row in self._rows_of(index)]
-
     def _rows_of(self, index: int) -> list[Row]:
         kind, question = divmod(index, len(self.txt_db))
         answer, rationale = self.labels[question].tolist()
@@ -155,11 +161,8 @@ class VcrEvalDataset(_Questions):
         regions = self.region_counts[self.image_of]
         return sets_of_four * (self.txt_db.caption_lens + CHOICES * (4 + regions))
 
-    def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
-        return [row for index in indices.tolist() for row in self._rows_of(index)]
-
     def _rows_of(self, index: int) -> list[Row]:
-        """`true_choices` is (1, 2) for the question."""
+        """Build a question's rows. The first has `true_choices` (1, 2), and the others (0, 2)."""
         record, regions = self.txt_db[self.caption_id(index)], self.regions(index)
         answers = self.labels[index, :1].tolist() if self.split == "val" else range(CHOICES)
         rows = [
@@ -175,17 +178,17 @@ class VcrEvalDataset(_Questions):
         return tuple(map(self._item, rows)), self.caption_id(position), *targets
 
 
-def _collate(rows: Sequence[tuple]) -> Batch:
+def _collate(rows: Sequence[tuple]) -> PaddedBatch:
     plain = [Item.of(pad_id_of(rows), row[0], *row[2:]) for row in rows]
     return pad_rows(plain) | {"txt_type_ids": pad_tensors([row[1] for row in rows])}
 
 
-def vcr_collate(inputs: Sequence[tuple]) -> Batch:
+def vcr_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     rows = [row for item in inputs for row in item]
     return _collate(rows) | {"targets": torch.stack([row[5] for row in rows])}
 
 
-def vcr_eval_collate(inputs: Sequence[tuple]) -> Batch:
+def vcr_eval_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     items, qids, qa_targets, qar_targets = zip(*inputs)
     targets = {"qa_targets": torch.stack(qa_targets), "qar_targets": torch.stack(qar_targets)}
     return _collate([row for rows in items for row in rows]) | targets | {"qids": list(qids)}

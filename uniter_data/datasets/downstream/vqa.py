@@ -2,27 +2,27 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, TxtTokDataset
-from uniter_data.datasets.downstream.items import (
-    CLS_ONLY,
-    WithIds,
-    pad_rows,
-    row_item,
-    stacked,
-    without_ids,
-)
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch
+from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset, Index
+from uniter_data.datasets.downstream.items import WithIds, collate_with_ids, pad_rows, stacked
+from uniter_data.datasets.downstream.prompts import PromptableDataset
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_db import TxtTokLmdb
 
 VE_LABELS = ("contradiction", "entailment", "neutral")
+
+
+def answer_target(scores: Mapping[str, float], numbers: Mapping[str, int]) -> dict[str, list]:
+    """Build a record's `target` from those of the scored answers that have a number."""
+    known = {numbers[answer]: score for answer, score in scores.items() if answer in numbers}
+    return {"labels": list(known), "scores": list(known.values())}
 
 
 class AnswerTargets:
@@ -36,12 +36,7 @@ class AnswerTargets:
             if (target := (record := txt_db[id_]).get("target")) is not None:
                 try:
                     if numbers:
-                        known = {
-                            numbers[a]: s
-                            for a, s in record["scored_answers"].items()
-                            if a in numbers
-                        }
-                        target = {"labels": list(known), "scores": list(known.values())}
+                        target = answer_target(record["scored_answers"], numbers)
                     labels.extend(target["labels"] or ())
                     scores.extend(target["scores"] or ())
                     if len(labels) != len(scores):
@@ -56,16 +51,22 @@ class AnswerTargets:
         self.labels, self.scores, self._ends = np.array(labels), np.array(scores), np.array(ends)
 
     def dense(self, index: int, answers: int) -> np.ndarray:
-        """(answers,)."""
+        """Return an example's score for every answer: (answers,)."""
         own, target = slice(*self._ends[index : index + 2]), np.zeros(answers, np.float32)
         target[self.labels[own]] = self.scores[own]
         return target
+
+    def unanswered(self) -> list[int]:
+        """The labelled examples whose answers are all outside the list."""
+        return np.flatnonzero(self.is_labelled & (np.diff(self._ends) == 0)).tolist()
 
     def digest(self) -> bytes:
         return hashlib.sha256(b"".join(a.tobytes() for a in (self.labels, self.scores))).digest()
 
 
-class BlindVqaDataset(TxtTokDataset):
+class BlindVqaDataset(PromptableDataset):
+    _noun = "example"
+
     def __init__(
         self,
         num_answers: int,
@@ -90,9 +91,6 @@ class BlindVqaDataset(TxtTokDataset):
         }
         return Row(self.framed(self.tokens(index)), self.regions(index), CLS_ONLY, extras=extras)
 
-    def describe(self, index: int) -> str:
-        return f"example {self.caption_id(index)!r} of {self.txt_db.db_dir}"
-
 
 class VqaDataset(BlindVqaDataset, DetectFeatTxtTokDataset):
     """Items: input_ids, img_feat, img_pos_feat, attn_masks, and target (answers) or None."""
@@ -109,7 +107,8 @@ class VqaDataset(BlindVqaDataset, DetectFeatTxtTokDataset):
     def __getitem__(self, index: Index) -> Item:
         row = self.row(*self._split_index(index))
         target = torch.from_numpy(row.extras["answer_scores"][0])
-        return row_item(self.txt_db, row, target if row.extras["labelled"][0] else None)
+        is_labelled = row.extras["labelled"][0]
+        return self._make_item(row.input_ids, row.regions, target if is_labelled else None)
 
 
 class VqaEvalDataset(WithIds, VqaDataset):
@@ -125,13 +124,12 @@ class VeEvalDataset(WithIds, VeDataset):
     pass
 
 
-def vqa_collate(inputs: Sequence[tuple]) -> Batch:
+def vqa_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     return pad_rows(inputs) | {"targets": stacked([item[4] for item in inputs])}
 
 
-def vqa_eval_collate(inputs: Sequence[tuple]) -> Batch:
-    qids, items = without_ids(inputs)
-    return vqa_collate(items) | {"qids": qids}
+def vqa_eval_collate(inputs: Sequence[tuple]) -> PaddedBatch:
+    return collate_with_ids(vqa_collate, inputs)
 
 
 ve_collate, ve_eval_collate = vqa_collate, vqa_eval_collate

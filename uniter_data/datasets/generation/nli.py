@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item, pad_id_of
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch, pad_id_of
 from uniter_data.datasets.base import Index, RowDataset
 from uniter_data.datasets.generation.prefix import as_vocabulary
 from uniter_data.datasets.generation.text_pairs import TextPairs, filled, padded_with_mask
 from uniter_data.errors import InputError
-from uniter_data.files.lines import TextFile
-from uniter_data.files.tables import Column, Table
+from uniter_data.readers.columns import LABEL, TEXT, Column
+from uniter_data.readers.examples import ExampleReader
+from uniter_data.readers.options import ReadOptions
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
 _COLUMNS = [
-    Column("premise", ("premise sentence1",), is_text=True),
-    Column("hypothesis", ("hypothesis sentence2",), is_text=True),
-    Column("label", ("gold_label", "label")),
+    Column("premise", ("premise sentence1",), required=True, has_flag=False, is_text=True),
+    TEXT.preferring("hypothesis sentence2", noun="hypothesis", has_flag=False),
+    LABEL.preferring("gold_label", "label", required=True, has_flag=False),
 ]
 _SPELLINGS = {
     spelling: number
@@ -51,22 +52,20 @@ class NliDataset(TextPairs):
         path: str | os.PathLike[str],
         tokenizer: Any,
         training: bool = True,
-        encoding: str = "utf-8",
-        delimiter: str | None = None,
+        **table_options: Any,
     ) -> None:
-        table, vocabulary = (
-            Table(TextFile(Path(path), encoding), _COLUMNS, delimiter),
-            as_vocabulary(tokenizer),
-        )
+        reader = ExampleReader([Path(path)], _COLUMNS, ReadOptions(**table_options), ())
+        vocabulary = as_vocabulary(tokenizer)
         self.training, self.unlabelled = training, 0
         self.labels: list[int] = []
-        super().__init__(Path(path), vocabulary, self._pairs(table), vocabulary.cls)
+        super().__init__(Path(path), vocabulary, self._pairs(reader), vocabulary.cls)
         if self.unlabelled:
             self.note = f"{path}: {self.unlabelled:,} rows without a label are left out."
 
-    def _pairs(self, table: Table) -> Iterator[tuple[str, str, str]]:
-        for row in table.strict_rows():
-            label = filled(row, "label")
+    def _pairs(self, reader: ExampleReader) -> Iterator[tuple[str, str, str]]:
+        for row in reader.examples():
+            is_unnamed = row.table.source.class_names and row.cell("label") is None
+            label = "-" if is_unnamed else filled(row, "label")
             spelling = unicodedata.normalize("NFKC", label).lower().rstrip(".")
             if label in _UNLABELLED:
                 self.unlabelled += 1
@@ -77,7 +76,7 @@ class NliDataset(TextPairs):
                     f"Use {', '.join(NLI_LABELS)}, or 0, 1, 2."
                 )
             self.labels.append(_SPELLINGS[spelling])
-            prompt = nli_prompt(filled(row, "premise"), filled(row, "hypothesis"))
+            prompt = nli_prompt(filled(row, "premise"), filled(row, "text"))
             yield row.where, prompt, f" {NLI_LABELS[self.labels[-1]]}"
 
     def answered(self, index: int) -> list[int]:
@@ -89,7 +88,7 @@ class NliDataset(TextPairs):
         return Item.of(self.pad, torch.tensor(ids), self.labels[position])
 
 
-def nli_collate(inputs: Sequence[tuple]) -> Batch:
+def nli_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     """input_ids and attention_mask, padded on the right, and label (n,)."""
     ids, labels = zip(*inputs)
     input_ids, attention_mask = padded_with_mask(ids, pad_id_of(inputs))
@@ -139,10 +138,8 @@ class NliBlocks(RowDataset):
         block = {name: torch.full((self.block_size,), value) for name, value in fillers.items()}
         start = 0
         for example in self.examples(self._split_index(index)[0]):
-            ids, prompt = (
-                torch.tensor(self.dataset.answered(example)),
-                len(self.dataset.sources[example]),
-            )
+            ids = torch.tensor(self.dataset.answered(example))
+            prompt = len(self.dataset.sources[example])
             span = slice(start, start + len(ids))
             block["input_ids"][span], block["position_ids"][span] = ids, torch.arange(len(ids))
             block["attention_mask"][span], block["example_ids"][span] = 1, example

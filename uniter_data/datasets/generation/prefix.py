@@ -5,13 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import pad_tensors
+from uniter_data.batching.packing import Row
 from uniter_data.errors import InputError
-from uniter_data.storage.image_db import Regions
+from uniter_data.storage.image_records import Regions
 from uniter_data.vocabulary import Vocabulary
 
 
@@ -21,7 +18,7 @@ def prefix_row(
     regions: Regions | None = None,
     marked: bool = False,
 ) -> Row:
-    """`target` is a begin token and what is to be predicted, each token from those before it.
+    """Build a row that predicts each token of `target`, after its begin token, from those before.
 
     The prefix, `source` and `regions`, sees itself in both directions. A lone begin token gives
     the row that generation starts from. With `marked`, the last region is the one asked about.
@@ -43,19 +40,8 @@ def prefix_row(
     )
 
 
-def target_batch(targets: Sequence[Tensor], pad_id: int) -> Batch:
-    """targets: n × (T,), each from its begin token. Masks come from lengths, never from ids."""
-    lengths = torch.tensor([len(target) for target in targets])
-    positions = torch.arange(int(lengths.max()))
-    return {
-        "text_tokens": pad_tensors(targets, pad=pad_id),
-        "text_lengths": lengths,
-        "need_predict": ((positions > 0) & (positions < lengths[:, None])).long(),
-    }
-
-
 def as_vocabulary(tokenizer: Any) -> Vocabulary:
-    """From a Vocabulary, a Hugging Face tokenizer, or a tokenizer's name or folder."""
+    """Make a Vocabulary from a Hugging Face tokenizer, or from its name or folder."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
     if hasattr(tokenizer, "get_vocab"):
@@ -64,7 +50,7 @@ def as_vocabulary(tokenizer: Any) -> Vocabulary:
 
 
 def token_id(vocabulary: Vocabulary, token: int | str) -> int:
-    id_ = vocabulary.encoder.backend.token_to_id(token) if isinstance(token, str) else token
+    id_ = vocabulary.encoder.id_of(token) if isinstance(token, str) else token
     if id_ is None or not 0 <= id_ < vocabulary.size:
         raise InputError(
             f"The begin token {token!r} is not in {vocabulary.name}. Choose one that is."

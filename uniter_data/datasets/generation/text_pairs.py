@@ -1,7 +1,8 @@
 """Sequence to sequence, from a table of source and target texts."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,19 @@ from uniter_data.batching.padding import Item, pad_id_of, pad_tensors
 from uniter_data.datasets.base import Index, RowDataset
 from uniter_data.datasets.generation.prefix import TokenLists, as_vocabulary, prefix_row, token_id
 from uniter_data.errors import InputError
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.tables import Column, Table, TableRow
+from uniter_data.readers.columns import TEXT, Column, as_text
+from uniter_data.readers.examples import Example, ExampleReader
+from uniter_data.readers.options import ReadOptions
+from uniter_data.readers.records import Broken
 from uniter_data.storage.string_table import StringTable
 from uniter_data.vocabulary import Vocabulary
 
 
-def filled(row: TableRow, role: str) -> str:
-    if text := row.text(role):
+def filled(example: Example, role: str) -> str:
+    if text := example.text if role == "text" else as_text(example.cell(role)):
         return text
-    raise Broken(row.where, f"its {role} is empty").as_error()
+    noun = next(str(column) for column in example.table.columns if column.role == role)
+    raise Broken(example.where, f"its {noun} is empty").as_error()
 
 
 class TextPairs(RowDataset):
@@ -74,31 +78,26 @@ class Seq2SeqDataset(TextPairs):
         source_column: str = "X",
         target_column: str = "y",
         begin_token: bool | int | str | None = None,
-        encoding: str = "utf-8",
-        delimiter: str | None = None,
+        **table_options: Any,
     ) -> None:
-        columns = [
-            Column("source", (), "source_column", is_text=True).called(source_column),
-            Column("target", (), "target_column", is_text=True).called(target_column),
-        ]
-        table, vocabulary = (
-            Table(TextFile(Path(path), encoding), columns, delimiter),
-            as_vocabulary(tokenizer),
+        columns = [replace(TEXT, noun="source"), Column("target", is_text=True)]
+        chosen = {"text": [source_column], "target": [target_column]}
+        options = ReadOptions(columns=chosen, **table_options)
+        reader = ExampleReader([Path(path)], columns, options, kept=())
+        vocabulary = as_vocabulary(tokenizer)
+        pairs = (
+            (row.where, filled(row, "text"), filled(row, "target")) for row in reader.examples()
         )
-
-        def pairs() -> Iterator[tuple[str, str, str]]:
-            for row in table.strict_rows():
-                yield row.where, filled(row, "source"), filled(row, "target")
-
         self._shows_begin = begin_token is not None and begin_token is not False
         if begin_token is None or isinstance(begin_token, bool):
             begin_token = vocabulary.cls
-        super().__init__(Path(path), vocabulary, pairs(), token_id(vocabulary, begin_token))
+        super().__init__(Path(path), vocabulary, pairs, token_id(vocabulary, begin_token))
 
     def __getitem__(self, index: Index) -> Item:
         position, _ = self._split_index(index)
         source = [*self.sources[position], self.end]
-        target = [self.begin] * self._shows_begin + [*self.targets[position], self.end]
+        begin = [self.begin] if self._shows_begin else []
+        target = [*begin, *self.targets[position], self.end]
         return Item.of(self.pad, torch.tensor(source), torch.tensor(target))
 
 
@@ -110,6 +109,5 @@ def padded_with_mask(sequences: Sequence[Tensor], pad_id: int) -> tuple[Tensor, 
 def seq2seq_collate(inputs: Sequence[tuple]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(input_ids, input_mask, target_ids, target_mask)."""
     sources, targets = zip(*inputs)
-    return *padded_with_mask(sources, pad_id_of(inputs)), *padded_with_mask(
-        targets, pad_id_of(inputs)
-    )
+    pad_id = pad_id_of(inputs)
+    return *padded_with_mask(sources, pad_id), *padded_with_mask(targets, pad_id)

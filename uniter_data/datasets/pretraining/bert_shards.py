@@ -55,7 +55,7 @@ class BertShardDataset(RowDataset):
         return int(self._ends[-1])
 
     def sizes(self, seed: int) -> np.ndarray:
-        """The shards' widths: true lengths would take a pass over the whole corpus."""
+        """Use the shards' widths, as true lengths would take a pass over the whole corpus."""
         return np.repeat(self._widths.clip(max=self.length).astype(np.int32), self._counts)
 
     def row(self, index: int, seed: int) -> Row:
@@ -148,16 +148,13 @@ def _find_shards(folder: Path) -> list[dict[str, Path]]:
 
 
 def _shape(shard: dict[str, Path]) -> tuple[int, int]:
-    """Its rows and their width, which all five arrays must agree on."""
+    """Return a shard's number of rows and their width, which all five arrays must agree on."""
     shapes = {name: _open(shard[name]).shape for name in BERT_ARRAYS}
     rows, width = (*shapes["input_ids"], 0)[:2]
     for name, shape in shapes.items():
-        allowed = (
-            [(rows,), (rows, 1)]
-            if name == _SENTENCE_LABEL
-            else [(rows, width), (0,)][: 1 + (not rows)]
-        )
-        if shape not in allowed:
+        full = (rows, 1) if name == _SENTENCE_LABEL else (rows, width)
+        may_be_flat = name == _SENTENCE_LABEL or not rows
+        if shape != full and not (may_be_flat and shape == (rows,)):
             raise InputError(
                 f"{shard[name]} has the shape {shape}, which does not fit "
                 f"{shard['input_ids'].name} with {shapes['input_ids']}. Write this shard again."

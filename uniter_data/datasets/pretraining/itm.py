@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item, pad_id_of, pad_inputs
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, item_inputs
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch, pad_id_of, pad_inputs
+from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset, Index
 from uniter_data.errors import InputError
 from uniter_data.randomness import derive_seed, fresh_seed, uniform
 from uniter_data.storage.image_db import DetectFeatLmdb
 from uniter_data.storage.text_db import TxtTokLmdb
-
-_CLS_ONLY = np.array([0])
 
 
 class ItmDataset(DetectFeatTxtTokDataset):
@@ -55,8 +53,9 @@ class ItmDataset(DetectFeatTxtTokDataset):
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
         images = self._images(indices, seed)
+        self.request_images(images)
         matches = (images == self.image_of[indices]).astype(np.int64)[:, None]
-        outputs = None if self.aligns else _CLS_ONLY
+        outputs = None if self.aligns else CLS_ONLY
         texts = (self.framed(self.txt_db.tokens(index)) for index in indices.tolist())
         return [
             Row(ids, self.image(image), outputs, match, extras=self.txt_db.row_extras(ids))
@@ -65,24 +64,22 @@ class ItmDataset(DetectFeatTxtTokDataset):
 
     def __getitem__(self, index: Index) -> Item:
         position, seed = self._split_index(index)
-        (row,) = self.rows(
-            np.array([position]), seed if isinstance(index, tuple) else self._epoch_seed
-        )
-        inputs = item_inputs(row.input_ids, row.regions)
-        return Item.of(self.txt_db.pad, *inputs, torch.as_tensor(row.targets))
+        seed = seed if isinstance(index, tuple) else self._epoch_seed
+        (row,) = self.rows(np.array([position]), seed)
+        return self._make_item(row.input_ids, row.regions, torch.as_tensor(row.targets))
 
     def _images(self, indices: np.ndarray, seed: int) -> np.ndarray:
         is_negative = uniform(derive_seed(seed, "negative"), indices) < self.neg_sample_p
         return np.where(is_negative, self.other_images(indices, seed), self.image_of[indices])
 
 
-def itm_collate(inputs: Sequence[tuple]) -> Batch:
+def itm_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     input_ids, img_feats, img_pos_feats, attn_masks, targets = zip(*inputs)
     batch = pad_inputs(pad_id_of(inputs), input_ids, attn_masks, img_feats, img_pos_feats)
     return {**batch, "targets": torch.cat(targets)}
 
 
-def itm_ot_collate(inputs: Sequence[tuple]) -> Batch:
+def itm_ot_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     batch = itm_collate(inputs)
     txt_lens, num_bbs = (torch.tensor([[len(item[n])] for item in inputs]) for n in (0, 1))
     max_txt_len = batch["input_ids"].size(1)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniter_data.batching.packing import Batch, Row
-from uniter_data.batching.padding import Item, pad_id_of, pad_inputs, pad_tensors
-from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index, item_inputs
+from uniter_data.batching.packing import Row
+from uniter_data.batching.padding import Item, PaddedBatch, pad_id_of, pad_inputs, pad_tensors
+from uniter_data.datasets.base import DetectFeatTxtTokDataset, Index
 from uniter_data.datasets.pretraining.masking import choose_positions
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
@@ -28,6 +28,7 @@ class _MaskedRegions(DetectFeatTxtTokDataset):
         self.mask_prob = mask_prob
 
     def rows(self, indices: np.ndarray, seed: int) -> list[Row]:
+        self.request_regions(indices, self._predicts_labels)
         images = [self.regions(index, self._predicts_labels) for index in indices.tolist()]
         counts = np.array([len(image) for image in images])
         chosen, _ = choose_positions(counts, indices, self.mask_prob, seed)
@@ -43,7 +44,7 @@ class _MaskedRegions(DetectFeatTxtTokDataset):
     def __getitem__(self, index: Index) -> Item:
         position, seed = self._split_index(index)
         (row,) = self.rows(np.array([position]), seed)
-        *inputs, attn_masks = item_inputs(row.input_ids, row.regions)
+        *inputs, attn_masks = self._make_item(row.input_ids, row.regions)
         if row.regions is not None and row.regions.soft_labels is not None:
             inputs.append(torch.from_numpy(row.regions.soft_labels.astype(np.float32)))
         img_mask = torch.as_tensor(row.region_mask)
@@ -61,16 +62,16 @@ class MrcDataset(_MaskedRegions):
     _predicts_labels = True
 
 
-def mrfr_collate(inputs: Sequence[tuple]) -> Batch:
+def mrfr_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     return _collate(inputs, "feat_targets", [item[1] for item in inputs])
 
 
-def mrc_collate(inputs: Sequence[tuple]) -> Batch:
+def mrc_collate(inputs: Sequence[tuple]) -> PaddedBatch:
     return _collate(inputs, "label_targets", [item[3] for item in inputs])
 
 
-def _collate(inputs: Sequence[tuple], target_key: str, targets: Sequence[Tensor]) -> Batch:
-    """targets: n × (R, width), of which the masked rows are kept."""
+def _collate(inputs: Sequence[tuple], target_key: str, targets: Sequence[Tensor]) -> PaddedBatch:
+    """Pad the items, zero their masked regions, and keep those rows of targets: n × (R, width)."""
     input_ids, img_feats, img_pos_feats, *_, attn_masks, masks, mask_tgts = zip(*inputs)
     batch = pad_inputs(pad_id_of(inputs), input_ids, attn_masks, img_feats, img_pos_feats)
     batch["img_masks"], batch["img_mask_tgt"] = pad_tensors(masks), pad_tensors(mask_tgts)

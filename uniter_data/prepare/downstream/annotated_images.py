@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from uniter_data.errors import InputError
-from uniter_data.files.columns import Column, as_text
-from uniter_data.files.json_streams import json_items
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.records import Aside, Passed
-from uniter_data.files.tables import Table, json_kind
 from uniter_data.prepare.downstream.coco_boxes import read_instances, top_keys
 from uniter_data.prepare.downstream.vcr import IMAGE_COLUMNS, vcr_keys
 from uniter_data.prepare.extractors import Extractor
-from uniter_data.prepare.image_keys import KeyMatcher
 from uniter_data.prepare.photographs import photograph_source
 from uniter_data.prepare.sources import ImageEvents, ImageRecord, ImageSource, Wanted
+from uniter_data.readers.columns import Column, as_text
+from uniter_data.readers.examples import Example, ExampleReader
+from uniter_data.readers.image_keys import KeyMatcher
+from uniter_data.readers.json_records import json_kind
+from uniter_data.readers.json_streams import json_items
+from uniter_data.readers.lines import TextFile
+from uniter_data.readers.records import Broken, Passed, SkippedInput
 from uniter_data.storage.image_db import ANNOTATED_RULE
 from uniter_data.storage.task_dbs import annotated_key
 
@@ -34,7 +35,7 @@ class BoxedImage:
 
 
 def box_fractions(corners: Any, size: Sequence[Any], where: str) -> np.ndarray:
-    """x1, y1, x2, y2 in pixels, (n, 4). No box is dropped, as that would shift the others."""
+    """Turn (n, 4) pixel corners into fractions. None is dropped, as that would shift others."""
     try:
         with np.errstate(all="ignore"):
             fractions = np.array(corners, float)[:, :4] / np.tile(np.array(size, float), 2)
@@ -53,7 +54,7 @@ def box_fractions(corners: Any, size: Sequence[Any], where: str) -> np.ndarray:
 def read_boxed_images(
     path: Path, folder: Path, order: Path | None, metadata_dir: Path | None
 ) -> Iterator[BoxedImage | Broken] | None:
-    """None for a file that is neither COCO's instances nor VCR's questions."""
+    """Read COCO's instances or VCR's questions. Returns None for any other file."""
     file = TextFile(path)
     if (kind := json_kind(file.head())) == "list":
         return None
@@ -73,15 +74,21 @@ def _coco_images(file: TextFile, order: Path | None) -> Iterator[BoxedImage]:
 
 
 def _vcr_images(file: TextFile, folders: Sequence[Path]) -> Iterator[BoxedImage | Broken]:
-    more = Column("metadata", ("metadata_fn",)), Column("objects", ("objects",))
+    more = (
+        Column(name, (name,), required=True, has_flag=False) for name in ("metadata_fn", "objects")
+    )
     seen: dict[str, str] = {}
-    for row in Table(file, [*IMAGE_COLUMNS, *more]):
+    for row in ExampleReader([file.path], [*IMAGE_COLUMNS, *more]).events():
+        if isinstance(row, Example) and not row.images:
+            row = Broken(row.where, "it has no image")
         if isinstance(row, Broken):
             yield row
+        if not isinstance(row, Example):
             continue
-        key, name = vcr_keys(row)[0], row.text("metadata")
+        key, photograph = vcr_keys(row)[0], row.images[0].name
+        name = as_text(row.cell("metadata_fn"))
         is_new = key not in seen
-        if seen.setdefault(key, row.text("image")) != row.text("image"):
+        if seen.setdefault(key, photograph) != photograph:
             raise InputError(f"{row.where}: {seen[key]!r} has its photograph's name. Rename one.")
         if not is_new:
             continue
@@ -92,16 +99,14 @@ def _vcr_images(file: TextFile, folders: Sequence[Path]) -> Iterator[BoxedImage 
         metadata = next(iter(json_items(TextFile(found), "")))
         metadata = metadata if isinstance(metadata, dict) else {}
         size = metadata.get("width"), metadata.get("height")
-        corners, objects = (
-            box_fractions(metadata.get("boxes"), size, str(found)),
-            row.values["objects"],
-        )
+        corners = box_fractions(metadata.get("boxes"), size, str(found))
+        objects = row.cell("objects")
         if metadata.get("names", objects) != objects or len(corners) != len(objects or ()):
             raise InputError(
                 f"{row.where}: its objects are not those of the {len(corners)} boxes in {found}. "
                 "Name the metadata that goes with these questions."
             )
-        yield BoxedImage(row.where, key, row.text("image"), corners)
+        yield BoxedImage(row.where, key, photograph, corners)
 
 
 def annotated_source(
@@ -111,30 +116,29 @@ def annotated_source(
     extractor: Extractor,
     batch_size: int,
 ) -> ImageSource:
-    """`files` are the folder's photographs by their usual keys."""
-    matcher, asides = KeyMatcher(files, folder), list[Aside]()
+    """Extract a region for each annotated box. `files` are the photographs by usual key."""
+    matcher, skipped = KeyMatcher(files, folder), list[SkippedInput]()
     names, corners = dict[str, str](), dict[str, np.ndarray]()
     for image in boxed:
         if isinstance(image, Broken):
-            asides.append(image)
+            skipped.append(image)
         elif found := matcher.find(image.file_name):
             names[image.key], corners[image.key] = files[found], image.corners
         else:
-            asides.append(Broken(image.where, f"its photograph {image.file_name!r} is absent"))
+            skipped.append(Broken(image.where, f"its photograph {image.file_name!r} is absent"))
     if not names:
         raise InputError(f"None of the annotated photographs is in {folder}. Check --boxes.")
     unused = set(files.values()) - set(names.values())
-    asides += [Passed(str(folder / name), "without annotations") for name in sorted(unused)]
+    skipped += [Passed(str(folder / name), "without annotations") for name in sorted(unused)]
     source = photograph_source(folder, names, extractor, batch_size, corners)
 
     def events(wanted: Wanted) -> ImageEvents:
-        yield from asides
-        for event in (source.events or source.read)(wanted):
+        yield from skipped
+        for event in source.events(wanted):
             if isinstance(event, ImageRecord):  # the extractor's own regions come first
                 arrays = {name: array[event.count :] for name, array in event.arrays.items()}
                 event = replace(event, arrays=arrays, count=len(corners[event.key]))
             yield event
 
     description = f"the boxes of {len(names):,} photographs, through {extractor.settings.name}"
-    made = ImageSource.of(description, source.identity, source.total, events, meta=source.meta)
-    return replace(made, layout=ANNOTATED_RULE)
+    return replace(source, description=description, events=events, layout=ANNOTATED_RULE)

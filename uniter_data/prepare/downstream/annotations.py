@@ -1,113 +1,62 @@
-"""What the readers of the published formats share."""
+"""What the six published tasks share: a record keeps its row's fields, and ids do not repeat."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from uniter_data.files.captions import Caption, CaptionEvents, caption
-from uniter_data.files.columns import Column, as_name
-from uniter_data.files.lines import Broken, TextFile
-from uniter_data.files.records import Aside, Passed
-from uniter_data.files.tables import Table, TableRow
-from uniter_data.prepare.image_keys import KeyMatcher
-from uniter_data.prepare.text import storable
-from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.prepare.entries import Entries, Entry, entry_of, storable
+from uniter_data.readers.columns import as_name
+from uniter_data.readers.examples import Example, ExampleEvents, ExampleReader
+from uniter_data.readers.images import ImageRef
+from uniter_data.readers.records import Broken, Passed, SkippedInput
 
-PHOTOGRAPH = Column("image", ("image image_name file_name",), "--image_column", required=False)
+_OWN_FIELDS = ("input_ids", "img_fname", "target", "id_", "self", "")
 
 
-@dataclass(slots=True)
-class Annotation(Caption):
-    id: str = ""
-    stored: Mapping[str, Any] | None = None
-    label: str = ""
-
-    def record(self) -> tuple[str | None, dict[str, Any]]:
-        return self.id, dict(self.stored or {})
-
-    def shown_label(self) -> str:
-        return self.label
-
-
-def annotation(
-    row: TableRow, image: str, text: Any, label: str = "", **added: Any
-) -> Annotation | Broken:
-    """Its record keeps the row's fields, and gains the `added` ones."""
-    found = caption(row.where, image, text, row.fields.get("split"), row.fields)
-    if isinstance(found, Broken):
-        return Broken(row.where, found.problem.replace("caption", "text"))
-    if not (id_ := as_name(row.values["id"])):
-        return Broken(row.where, "it has no id")
-    own = ("input_ids", "img_fname", "target", "id_", "self", "")
-    stored = storable({name: v for name, v in row.fields.items() if name not in own}) | added
-    return Annotation(
-        row.where, found.image, found.text, found.split, row.fields, None, id_, stored, label
+def annotated(example: Example, label: str | None, **added: Any) -> Entry | Broken:
+    """Make an entry whose record has the row's fields, less photographs, and the `added` ones."""
+    left_out = (*_OWN_FIELDS, *example.table.image_cells.photograph_columns)
+    fields = {name: value for name, value in example.fields.items() if name not in left_out}
+    classes = None if label is None else [label]
+    stored: Mapping[str, Any] = storable(fields) | added
+    return entry_of(
+        example,
+        example.text,
+        id=example.id,
+        stored=stored,
+        classes=classes,
+        shown_label=label or "",
     )
 
 
-class StoredImages:
-    """Finds the key of an image that may be stored under UNITER's name or its photograph's."""
-
-    def __init__(self, img_db: DetectFeatLmdb | None) -> None:
-        self.img_db, self.find = img_db, lru_cache(maxsize=1024)(self._find)
-
-    @cached_property
-    def _matcher(self) -> KeyMatcher:
-        return KeyMatcher(self.img_db or (), self.img_db and self.img_db.img_dir)
-
-    def _find(self, *names: str) -> str:
-        """Failing that, the first name."""
-        given = list(filter(None, names)) or [""]
-        if self.img_db is None:
-            return given[0]
-        exact = (name for name in given if name and name in self.img_db)
-        return next(exact, None) or next(filter(None, map(self._matcher.find, given)), given[0])
-
-    def lacks(self, key: str) -> bool:
-        return self.img_db is not None and key not in self.img_db
+def under_published_name(key: str, own: ImageRef | None = None) -> ImageRef:
+    """An image that a database may hold under UNITER's `key`, or under its `own` name."""
+    if own is None:
+        return ImageRef(key)
+    if own.fingerprint is not None:  # prepare-images reads the same file, and names it alike
+        return own._replace(other_names=(key,))
+    return ImageRef(key, other_names=(own.name, *own.other_names))
 
 
-@dataclass(kw_only=True)
-class TaskFiles:
-    """The inputs of `prepare-task`, and how to read its tables."""
-
-    paths: Sequence[Path]
-    img_dbs: Sequence[DetectFeatLmdb] = ()
-    columns: Mapping[str, str | None] = field(default_factory=dict)  # users' names, by role
-    delimiter: str | None = None
-    encoding: str = "utf-8"
-    skip_lines: int = 0
-    sheet: str | None = None
-
-    @cached_property
-    def images(self) -> StoredImages:
-        return StoredImages(next(iter(self.img_dbs), None))
-
-    def tables(self, *columns: Column) -> list[Table]:
-        named = [column.called(self.columns.get(column.role)) for column in columns]
-        files = (TextFile(path, self.encoding, self.skip_lines, self.sheet) for path in self.paths)
-        return [Table(file, named, self.delimiter) for file in files]
+def each_once(events: ExampleEvents, read: Callable[[Example], Entry | SkippedInput]) -> Entries:
+    return without_repeats(read(event) if isinstance(event, Example) else event for event in events)
 
 
-def each_once(
-    tables: Iterable[Table], read: Callable[[TableRow], Annotation | Aside]
-) -> CaptionEvents:
-    rows = (row for table in tables for row in table.events())
-    return without_repeats(read(row) if isinstance(row, TableRow) else row for row in rows)
-
-
-def without_repeats(events: Iterable[Annotation | Aside]) -> Iterator[Annotation | Aside]:
-    seen: dict[str, int] = {}
+def without_repeats(events: Iterable[Entry | SkippedInput]) -> Entries:
+    seen: dict[str | None, int] = {}
     for event in events:
-        if isinstance(event, Annotation):
-            content, is_new = hash((event.image, event.text, event.label)), event.id not in seen
+        if isinstance(event, Entry):
+            names = (image.name for image in event.images)
+            content, is_new = hash((*names, event.text, event.shown_label)), event.id not in seen
             if seen.setdefault(event.id, content) != content:
                 event = Broken(event.where, f"an earlier, different row has its id {event.id!r}")
             elif not is_new:
                 event = Passed(event.where, "repeated rows")
         yield event
+
+
+def described(reader: ExampleReader, label_role: str = "label") -> str:
+    is_labelled = label_role in reader.first.names
+    return str(reader) + ("" if is_labelled else "; it has no labels, so it is for predicting")
 
 
 def whole_number(value: Any) -> int | None:

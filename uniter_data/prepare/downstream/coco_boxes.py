@@ -9,9 +9,8 @@ from typing import Any
 import ijson
 
 from uniter_data.errors import InputError
-from uniter_data.files.captions import json_objects
-from uniter_data.files.json_streams import json_entries, streamed
-from uniter_data.files.lines import TextFile
+from uniter_data.readers.json_streams import json_entries, json_objects, streamed
+from uniter_data.readers.lines import TextFile
 
 ORDER_KEY = "iid_to_ann_ids"
 _IMAGE_FIELDS = ("id", "file_name", "width", "height")
@@ -20,21 +19,21 @@ _NUMBERS = ("id", "image_id", "width", "height")
 
 
 def top_keys(file: TextFile) -> Iterator[str]:
-    """Of a JSON object, as far as they are asked for."""
+    """Yield the outermost keys of a JSON object, reading only as far as needed."""
     events = streamed(file, ijson.parse)
     return (value for prefix, event, value in events if not prefix and event == "map_key")
 
 
 @dataclass
 class Instances:
-    """Both by id. An image has `ann_ids`."""
+    """COCO's images and annotations, both by id. Each image has its `ann_ids`."""
 
     images: dict[int, dict[str, Any]]
     annotations: dict[int, dict[str, Any]]
 
 
-def read_instances(file: TextFile, order: Path | None = None) -> Instances:
-    """Without a file that gives the `order`, it is that of the annotations."""
+def read_instances(file: TextFile, order: Path | None) -> Instances:
+    """Read COCO's instances. Boxes keep the annotations' order, unless `order` gives one."""
     images: dict[int, dict[str, Any]] = {}
     for number, image in enumerate(map(_with_numbers, json_objects(file, "images.item")), 1):
         own: dict[str, Any] = {name: image.get(name) for name in _IMAGE_FIELDS} | {"ann_ids": []}
@@ -75,7 +74,7 @@ def _reorder(images: dict[int, dict[str, Any]], order: Path, instances: TextFile
 
 
 def _with_numbers(fields: dict[str, Any]) -> dict[str, Any]:
-    """Converters from other formats write "640" and 7.0 for COCO's numbers."""
+    """Restore COCO's numbers, where a converter has written "640" or 7.0."""
     mended = {name: _number(fields[name]) for name in _NUMBERS if name in fields}
     if isinstance(box := fields.get("bbox"), list):
         mended["bbox"] = [_number(side) if isinstance(side, str) else side for side in box]

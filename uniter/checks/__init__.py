@@ -1,0 +1,1 @@
+"""`check` and `doctor`: looking over data and machines before a run."""

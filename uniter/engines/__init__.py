@@ -1,1 +1,0 @@
-"""Running on one process or many."""

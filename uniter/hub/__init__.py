@@ -1,1 +1,0 @@
-"""A model as a folder for transformers and the Hugging Face Hub."""

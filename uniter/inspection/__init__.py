@@ -1,1 +1,0 @@
-"""Looking over data and machines before a run."""

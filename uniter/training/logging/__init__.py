@@ -1,0 +1,1 @@
+"""What a run records as it goes: its figures, metrics.jsonl, trackers and its report."""

@@ -1,1 +1,0 @@
-"""Reading the files that people save: tables, JSON, spreadsheets, Parquet and tar shards."""
