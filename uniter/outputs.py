@@ -21,7 +21,7 @@ from uniter_data.storage.staging import staged_file
 METRICS, REPORT, PLOTS = "metrics.json", "report.html", "plots.pdf"
 TOKENS, PHRASES, RUNS = "tokens.jsonl", "phrases.jsonl", "runs.csv"
 RESULTS, BREAKDOWN, OVERLAPS, DIFFERENCES = "results", "breakdown", "overlaps", "differences"
-SWEEP = "sweep"
+SWEEP, PER_LABEL = "sweep", "per_label"
 
 
 def table_files(*names: str) -> tuple[str, ...]:
@@ -42,7 +42,7 @@ _FILES = {
     "eval-mlm": (METRICS, REPORT, PLOTS, TOKENS, *table_files(RESULTS, BREAKDOWN)),
     "ablate": (METRICS, REPORT, PLOTS, PHRASES, *table_files(RESULTS, BREAKDOWN, OVERLAPS)),
     "eval-retrieval": (METRICS, *table_files(RESULTS)),
-    "predict": (METRICS, REPORT, *table_files(RESULTS), *_PREDICTIONS),
+    "predict": (METRICS, REPORT, *table_files(RESULTS, PER_LABEL), *_PREDICTIONS),
     "compare": (REPORT, PLOTS, RUNS, *table_files(RESULTS, DIFFERENCES, SWEEP)),
 }
 _BY_COLUMNS = {  # with which a CSV file begins
@@ -50,6 +50,7 @@ _BY_COLUMNS = {  # with which a CSV file begins
     b"direction,condition,overlap,": "ablate",
     b"direction,r1,r5,r10": "eval-retrieval",
     b"condition,metric,value,low,high": "predict",
+    b"label,precision,recall,f1,support,predicted": "predict",
     b"run,group,seed,updates": "compare",
     b"group,figure,mean,lowest,highest": "compare",
     b"figure,line,key,value,mean,": "compare",

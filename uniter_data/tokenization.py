@@ -1,6 +1,7 @@
 """Loading Hugging Face tokenizers, and turning users' text into ids."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -157,6 +158,13 @@ class PlainTextEncoder:
         for token in self._tokenizer.convert_ids_to_tokens(ids):
             words.append(number := number + (number < 0 or not token.startswith("##")))
         return ids, words
+
+    def with_masks(self, text: str, mask_token: str, mask: int) -> list[int]:
+        """Encode `text`, in which [MASK] and the tokenizer's own `mask_token` are the id `mask`."""
+        first, *others = re.split(rf"\s*(?:\[MASK\]|{re.escape(mask_token)})", text, flags=re.I)
+        return self([first])[0] + [
+            id_ for part in others for id_ in (mask, *self.after_a_word(part))
+        ]
 
     def after_a_word(self, text: str) -> list[int]:
         """Encode `text` as it follows a word. Alone, SentencePiece would put a space first."""

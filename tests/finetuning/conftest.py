@@ -4,6 +4,7 @@ import csv
 
 import pytest
 
+from tests.finetuning.album import Album
 from tests.support import write_json
 from uniter.cli.main import main
 from uniter.demo.scenes import BACKDROPS
@@ -82,3 +83,8 @@ def finetuned(questions, trained):
     config = questions.config(run, checkpoint=str(trained), num_train_epochs=6)
     assert main(["finetune", "--config", str(config)]) == 0
     return run
+
+
+@pytest.fixture(scope="session")
+def album(corpus, tmp_path_factory):
+    return Album(tmp_path_factory.mktemp("album"), corpus)

@@ -23,7 +23,7 @@ from uniter_data.errors import check_readable
 from uniter_data.fit import UNKNOWN_WEIGHTS
 from uniter_data.storage.json_files import read_json_map, write_json
 from uniter_data.storage.ownership import TOKENIZER_FILES, FolderKind
-from uniter_data.storage.staging import staged_folder
+from uniter_data.storage.staging import staged_file, staged_folder
 from uniter_data.storage.versions import FORMAT_VERSION, check_format_version
 from uniter_model import UniterConfig, UniterForPretraining
 from uniter_model.weights import standalone_weights
@@ -32,9 +32,11 @@ CHECKPOINTS, RECORD, LOCK = "checkpoints", "run.json", ".lock"
 DECAY_START = "decay_start"  # among the record's settings
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
+EXTRACTOR, EXTRACTOR_LIST = "extractor", "extractor_files"  # an export's folder, and its key
+TUNED = "tuned.json"  # head_settings that were chosen after the checkpoint was saved
 _CHECKPOINT = FolderKind(
     "a checkpoint",
-    rf"(model|optimizer)\.safetensors|(config|state)\.json|{CHECKSUMS}|{TOKENIZER_FILES}",
+    rf"(model|optimizer)\.safetensors|(config|state|tuned)\.json|{CHECKSUMS}|{TOKENIZER_FILES}",
     stamped=CONFIG,
     required=WEIGHTS,
 )
@@ -80,13 +82,16 @@ class Description:
         values = read_json_map(folder / CONFIG)
         check_format_version(values, folder)
         meta, rule = values.get("vocabulary"), values.get("region_rule")
+        if (extractor := values.get("extractor")) and values.get(EXTRACTOR_LIST):
+            extractor |= {"name": str(folder.absolute() / EXTRACTOR / extractor["name"])}
+        tuned = read_json_map(folder / TUNED) if (folder / TUNED).is_file() else {}
         return cls(
             UniterConfig.from_json_file(folder / CONFIG),
             Vocabulary.from_meta(meta, folder / CONFIG, folder) if meta else None,
-            values.get("extractor"),
+            extractor,
             RegionRule(**rule) if rule else None,
             values.get("untrained", []),
-            values.get("tasks", {}),
+            {name: own | tuned.get(name, {}) for name, own in values.get("tasks", {}).items()},
             values.get("other_extractors", []),
             values.get("knows_masks"),
             values.get("model_changes"),
@@ -150,6 +155,12 @@ def write_checkpoint(
             f"{folder} could not be saved ({error}). Earlier checkpoints are intact. Free some "
             "disk space or make it writable, and run the same command to continue from the newest."
         ) from None
+
+
+def store_tuned_settings(folder: Path, task: str, settings: Mapping[str, Any]) -> None:
+    """They have a file of their own, so that the checkpoint stays whole throughout."""
+    with staged_file(folder / TUNED) as path:
+        write_json(path, {task: settings})
 
 
 def damage(folder: Path) -> str | None:

@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from uniter.checkpoints.builder import PASS_THE_PLUGIN, UnbuiltHead, build_network, changes_of
@@ -24,6 +25,9 @@ from uniter.tasks.registry import (
     task_with_settings,
 )
 from uniter_data import InputError, Vocabulary
+from uniter_data.fit import describe_extractor, same_extractor
+from uniter_data.prepare.extractors import Extractor, ExtractorSettings, Placement, load_extractor
+from uniter_data.storage.image_layout import RegionRule, check_region_count
 from uniter_data.tokenization import DEFAULT_TOKENIZER
 from uniter_model import LoadReport, UniterConfig, UniterForPretraining
 from uniter_model.pretraining import TASK_HEADS
@@ -52,6 +56,39 @@ class RestoredModel:
             return self.sees_regions and self.description.region_rule is not None
         return any(task.needs_regions(task.head_settings) for task in self.tasks.values())
 
+    @property
+    def region_rule(self) -> RegionRule:
+        return self.description.region_rule or RegionRule()
+
+    def check_regions(self, features: np.ndarray) -> None:
+        """features: (R, d), of one image."""
+        check_region_count(len(features), "the image")
+        if (width := features.shape[1]) != self.model.img_dim:
+            raise InputError(
+                f"its features are {width} wide, but the model takes {self.model.img_dim}. Use "
+                "features of the kind that it was trained on."
+            )
+
+    def require_extractor(self, photograph: str) -> None:
+        if self.description.extractor is None:
+            raise InputError(
+                f"{photograph} is a photograph, but {self.path} was trained on imported features, "
+                "so it has no extractor. Import this image's features the same way, and pass its "
+                ".npz file, or its key with --img_db."
+            )
+
+    def load_extractor(self, placement: Placement | None = None) -> Extractor:
+        """Load the extractor that it was trained with, if that still gives the same features."""
+        recorded = self.description.extractor or {}
+        extractor = load_extractor(ExtractorSettings(**recorded), placement)
+        if not same_extractor(recorded, now := extractor.settings.to_dict()):
+            raise InputError(
+                f"{self.path} was trained on features of {describe_extractor(recorded)}, but "
+                f"photographs now give those of {describe_extractor(now)}. Name stored images, "
+                "with --img_db, or extract and train anew."
+            )
+        return extractor
+
     def require(self, part: str, fix: str) -> None:
         if part in self.description.untrained:
             raise self._lacks(f"has no trained {part}", fix)
@@ -71,7 +108,7 @@ class RestoredModel:
         self.require(WORD_HEAD, fix)
         may_generate = (
             task.traits.generates_from == prompt
-            or (predicts_words(task) and not _is_built_in(task.name))
+            or (predicts_words(task) and not is_built_in(task.name))
             for task in self.tasks.values()
         )
         if self.description.tasks and not self.unbuilt and not any(may_generate):
@@ -211,7 +248,7 @@ def _tasks_of(found: Checkpoint, config: UniterConfig) -> tuple[dict[str, Task],
             tasks[name] = task
         except Exception as error:  # a plugin may have changed in any way since
             fix = "Pass the plugin as it was in training"
-            if _is_built_in(name):
+            if is_built_in(name):
                 fix = "Check --model_config"
             unbuilt[name] = (
                 f"The head of {name!r} in {found.path} does not fit that task as it is now "
@@ -238,7 +275,7 @@ def _has_other_modules(model: UniterForPretraining) -> bool:
         return outline(model) != outline(UniterForPretraining(model.config))
 
 
-def _is_built_in(task: str) -> bool:
+def is_built_in(task: str) -> bool:
     return task_class(task).__module__.startswith("uniter.")
 
 

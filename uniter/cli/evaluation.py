@@ -52,6 +52,7 @@ def run_eval_retrieval(args: argparse.Namespace) -> None:
 
 def add_predict_flags(parser: Parser) -> None:
     parser.flags_of(PredictionOptions)
+    add_reader_flags(parser, "id", "text", "image", "label", format_flag="input_format")
 
 
 def run_predict(args: argparse.Namespace) -> None:
@@ -59,7 +60,7 @@ def run_predict(args: argparse.Namespace) -> None:
     from uniter.evaluation.prediction import predict
 
     with launched() as engine:
-        predict(options_from(args, PredictionOptions), engine)
+        predict(options_from(args, PredictionOptions), engine, read_options(args))
 
 
 def add_compare_flags(parser: Parser) -> None:

@@ -35,8 +35,7 @@ def _prepare(
 ) -> None:
     """Split the table. The same table and fraction always give the same split."""
     from uniter_data import InputError
-    from uniter_data.datasets.downstream.prompts import TEXT, columns_of
-    from uniter_data.readers.columns import plain
+    from uniter_data.datasets.downstream.prompt_template import kept_columns_of
 
     if not 0 < job.test_fraction < 1:
         raise InputError(f"--test_fraction is {job.test_fraction}. Make it above 0 and below 1.")
@@ -45,8 +44,8 @@ def _prepare(
     flags += [f"--img_db={folder}" for folder in config.train_img_db[:1]]
     flags += ["--stratify"] if config.task == "classify" else []
     flags += [f"--tokenizer={config.tokenizer}"] if config.tokenizer else []
-    columns = columns_of(config.options.get("prompt") or "")
-    flags += [f"--keep_columns={name}" for name in columns if plain(name) != TEXT]
+    columns = kept_columns_of(config.options.get("prompt") or "")
+    flags += [f"--keep_columns={name}" for name in columns]
     parser = Parser(prog="uniter prepare-task")
     add_prepare_task_flags(parser)
     try:

@@ -12,7 +12,6 @@ from uniter.cli.reading import add_reader_flags
 
 if TYPE_CHECKING:
     from uniter_data import Vocabulary
-    from uniter_data.prepare.entries import EntrySource, InputFiles
     from uniter_data.prepare.text import Written
 
 _SHOWN_LABELS = 20
@@ -55,6 +54,7 @@ def add_prepare_task_flags(parser: Parser) -> None:
 def run_prepare_task(args: argparse.Namespace, vocabulary: "Vocabulary | None" = None) -> None:
     """`vocabulary` is used unless the flags name a tokenizer."""
     from uniter_data import InputError, Vocabulary
+    from uniter_data.prepare.task_files import TaskOptions, open_task_files
     from uniter_data.tokenization import DEFAULT_TOKENIZER
 
     for flag in set(" ".join(_OWN_FLAGS.values()).split()) - set(_OWN_FLAGS[args.task].split()):
@@ -67,33 +67,11 @@ def run_prepare_task(args: argparse.Namespace, vocabulary: "Vocabulary | None" =
         )
     if args.tokenizer or vocabulary is None:
         vocabulary = Vocabulary.load(args.tokenizer or DEFAULT_TOKENIZER)
-    job, source = text_job(args, files, vocabulary), _open(args, files, vocabulary)
-    source.meta = source.meta or {"task": {"name": args.task}}
+    job = text_job(args, files, vocabulary)
+    source = open_task_files(args.task, files, vocabulary, options_from(args, TaskOptions))
     summary = write_databases(args, source, job)
     if args.task == "classify":
         _say_labels(summary.written, args.stratify)
-
-
-def _open(args: argparse.Namespace, files: "InputFiles", vocabulary: "Vocabulary") -> "EntrySource":
-    from uniter_data.prepare.captions import CaptionFiles
-    from uniter_data.prepare.downstream import refs, statements, vcr, vqa
-    from uniter_data.prepare.labelled_tables import LabelledTables, LabelOptions
-
-    match args.task:
-        case "classify":
-            return LabelledTables(files, options_from(args, LabelOptions)).open()
-        case "vqa":
-            min_count = args.min_count or vqa.MIN_COUNT
-            return vqa.VqaFiles(files, args.answers, min_count, args.image_prefix).open()
-        case "ve":
-            return statements.open_ve(files)
-        case "nlvr2":
-            return statements.open_nlvr2(files)
-        case "referring":
-            return refs.RefFiles(files).open()
-        case "vcr":
-            return vcr.VcrFiles(files, vocabulary).open()
-    return CaptionFiles(files).open(vocabulary)
 
 
 def _say_labels(written: "list[Written]", is_stratified: bool) -> None:

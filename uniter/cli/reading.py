@@ -32,14 +32,20 @@ def add_column_flags(parser: Parser, *roles: str) -> None:
         parser.flag("key_by_content", help, action="store_true")
 
 
-def add_reader_flags(parser: Parser, *roles: str) -> None:
+def add_reader_flags(parser: Parser, *roles: str, format_flag: str = "format") -> None:
     add_column_flags(parser, *roles)
     parser.flag("delimiter", "of a table, such as ; or tab", type=_delimiter)
     parser.flag("encoding", "of a table", default="utf-8")
     parser.flag("sheet", "of a workbook that has several")
     parser.flag("skip_lines", "pass over so many lines at a table's top", type=natural, default=0)
     if "image" in roles:
-        parser.flag("format", "default: recognised by content", type=str.lower, choices=_FORMATS)
+        parser.flag(
+            format_flag,
+            "default: recognised by content",
+            dest="input_format",
+            type=str.lower,
+            choices=_FORMATS,
+        )
         parser.flag("first_row", "of images that go by row number (default: 0)", type=natural)
         parser.flag("empty_rows", "whether they take a row number", choices=["skip", "count"])
         parser.flag(
@@ -51,7 +57,9 @@ def read_options(args: argparse.Namespace) -> "ReadOptions":
     from uniter_data.readers.options import ReadOptions
 
     columns = {role: names for role in _ROLES if (names := getattr(args, f"{role}_column", None))}
-    return options_from(args, ReadOptions, columns=columns)
+    return options_from(
+        args, ReadOptions, columns=columns, format=getattr(args, "input_format", None)
+    )
 
 
 def _delimiter(text: str) -> str:

@@ -150,17 +150,38 @@ class RetrievalOptions(EvaluationOptions):
 
 
 @dataclass(kw_only=True)
-class PredictionOptions(EvaluationOptions):
+class TableOptions:
+    """How `predict` reads a table."""
+
+    input: list[Path] = key("tables to predict, in place of --txt_db", factory=list)
+    split: list[str] = key("only these splits of them; or all", factory=list)
+    keep_columns: list[str] = key("further columns that a task of your own reads", factory=list)
+    label_separator: str | None = key("between a row's labels (default: any of , ; |)", None)
+    similar_labels: Literal["merge", "keep"] | None = key("such as Yes and yes", None)
+    decimal_comma: bool = key("a label that is a number is written as 1,5", False)
+    tokenizer: str | None = key("for a .pt file (default: bert-base-cased)", None)
+    allow_unknown_tokens: bool = key("even where they are most of the text", False)
+    strict: bool = key("stop if a row or its image cannot be read", False)
+
+
+@dataclass(kw_only=True)
+class PredictionOptions(TableOptions, EvaluationOptions):
+    txt_db: Path | None = key("the text database", None)  # type: ignore[assignment]
+    blind_checkpoint: str | None = key("a control that was trained without images", None)
     img_db: Path | None = key('the image database; for vcr, "annotated;detected"', None)
     task: str | None = key("where the checkpoint has several; retrieval works zero-shot", None)
     format: Literal["jsonl", "csv"] = key("csv is written as well", "jsonl")
-    image_dir: Path | None = key("the report's photographs, if not where they were read", None)
+    image_dir: Path | None = key("the photographs, if not beside --input or where read", None)
     prompt: str | None = key('score labels at its mask, as in "A [MASK] {object} ."', None)
     labels: list[str] = key("with a prompt: those to choose from, with no training", factory=list)
     label_words: str | None = key("a JSON map from labels to words for the prompt", None)
     answers: Path | None = key("vqa: ans2label.json, if the checkpoint lacks it", None)
     save_logits: bool = key("vqa: write logits.npz too", False)
     use_img_type: Literal["true", "false"] | None = key("nlvr2: as a .pt file was trained", None)
+
+    def data_names(self) -> dict[str, str | None]:
+        table = {"txt_db": None, "input": ", ".join(map(str, [*self.input, *self.split]))}
+        return super().data_names() | (table if self.input else {})
 
     @property
     def task_options(self) -> dict[str, Any]:

@@ -33,6 +33,11 @@ class FinetuningConfig(TrainingConfig):
     )
     blind: bool = key("train without images, as a control", False)
     class_weights: str | dict[str, float] | None = key("balanced, or a JSON map by label", None)
+    tune_thresholds: bool = key(
+        "for several labels: at the end, choose each one's threshold on val_txt_db",
+        False,
+        neutral=True,
+    )
     options: dict[str, Any] = key("the task's own, as a JSON map", factory=dict)
 
     num_train_epochs: Epochs | None = key(

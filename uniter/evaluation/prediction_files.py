@@ -4,20 +4,23 @@ import copy
 import csv
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from toolz import groupby
+from toolz import dissoc, groupby
 
 from uniter.config.commands import PredictionOptions
 from uniter.errors import RunError
+from uniter.evaluation.label_table import first_rows, label_figures, label_table
+from uniter.evaluation.predictors import Predictor
 from uniter.evaluation.seeds import training_of
 from uniter.evaluation.task_metrics import compare_conditions, conditions_table, resampled_units
 from uniter.outputs import (
     METRICS,
+    PER_LABEL,
     REPORT,
     claim_prediction,
     earlier_predictions,
@@ -26,9 +29,10 @@ from uniter.outputs import (
 )
 from uniter.reports.pages import write_page
 from uniter.reports.pairs import photo_thumbnails
-from uniter.reports.tables import ResultTable
+from uniter.reports.tables import ResultTable, csv_text
 from uniter.runtime.loop import Results
-from uniter.tasks.downstream.base import DownstreamTask, labelled
+from uniter.tasks.downstream.base import labelled
+from uniter.tasks.downstream.label_kinds import THRESHOLDS
 from uniter.tasks.downstream.promptable import PROMPT_KEYS, PromptableTask
 from uniter.tasks.downstream.report_hooks import Exhibit, Outputs, Photo
 from uniter.tasks.downstream.submission_hooks import as_cell
@@ -36,13 +40,31 @@ from uniter.terminal import say, say_table, warn
 from uniter_data import RowDataset, TxtTokDataset
 from uniter_data.storage.staging import staged_file
 
-_SHOWN_MISTAKES, _SHOWN_CLASSES = 24, 20
+CONTROL = "control"
+_LEFT_OUT = "left_out.csv"
+_SHOWN_MISTAKES, _SHOWN_CLASSES, _REPORTED_LABELS = 24, 20, 200
 _MEANINGS = {
     "image": "each text with its own image",
     "blind": "without any image",
     "shuffled": "with another text's image",
+    CONTROL: "another model, trained without images",
     "majority": "always the commonest answer in training",
     "mean": "always the mean of the training labels",
+}
+
+_VERDICTS = {  # by control: where the model does not beat it, and where it does
+    "shuffled": (
+        "Nothing here shows that the model uses the image: another one serves about as well.",
+        "The model uses the image: with another one, it does measurably worse.",
+    ),
+    CONTROL: (
+        "It does not do measurably better than the control, which was trained without images.",
+        "It does measurably better than the control, which was trained without images.",
+    ),
+    "chance": (
+        "The model does not do measurably better than chance.",
+        "The model does measurably better than chance.",
+    ),
 }
 
 
@@ -52,21 +74,22 @@ class PredictionFiles(ExitStack):
     def __init__(
         self,
         job: PredictionOptions,
-        checkpoint: Path,
-        task: DownstreamTask,
+        own: Predictor,
+        control: Predictor | None,
         dataset: RowDataset,
         notes: list[str],
     ) -> None:
         super().__init__()
-        self._job, self._task, self._dataset, self._notes = job, task, dataset, notes
-        self._checkpoint, self._earlier = checkpoint, earlier_predictions(job.output_dir)
+        self._job, self._task, self._dataset, self._notes = job, own.task, dataset, notes
+        self._checkpoint, self._control = own.restored.path, control and control.restored.path
+        self._earlier = earlier_predictions(job.output_dir)
         self._kept: dict[str, list[Outputs]] = defaultdict(list)  # by condition
         self._labelled: list[np.ndarray] = []  # the examples' indices
         self._shown: list[tuple[float, int, dict[str, Any]]] = []  # how wrong, index, outputs
         self._loss: float | None = None  # summed over the labelled
         self._submitted: list[Outputs] = []
         self._names: list[str] = []
-        suffixes = () if task.submission else dict.fromkeys(["jsonl", job.format])
+        suffixes = () if own.task.submission else dict.fromkeys(["jsonl", job.format])
         paths = (self._stage(f"predictions.{suffix}") for suffix in suffixes)
         self._files = [self.enter_context(p.open("w", encoding="utf-8", newline="")) for p in paths]
         self._csv: csv.DictWriter | None = None
@@ -75,6 +98,9 @@ class PredictionFiles(ExitStack):
         claim_prediction(self._job.output_dir / name)
         self._names.append(name)
         return self.enter_context(staged_file(self._job.output_dir / name))
+
+    def write_left_out(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._stage(_LEFT_OUT).write_text(csv_text(rows), "utf-8", "backslashreplace", newline="")
 
     @property
     def has_labels(self) -> bool:
@@ -130,10 +156,17 @@ class PredictionFiles(ExitStack):
         conditions = self._conditions()
         if (metrics := self._metrics(conditions)) is not None:
             table = conditions_table(metrics["conditions"], task.best_metric)
-            self._write_report(metrics, table, next(iter(conditions.values())))
+            by_label = label_table(metrics[PER_LABEL]) if PER_LABEL in metrics else None
+            self._write_report(metrics, table, by_label, next(iter(conditions.values())))
             save_json(folder / METRICS, metrics)
-            say_table(table.header, table.rows)
             self._names += [METRICS, REPORT, *table.write(folder, "predict")]
+            if by_label:
+                self._names += by_label.write(folder, "predict", PER_LABEL)
+                say_table(by_label.header, first_rows(by_label, _SHOWN_CLASSES).rows)
+                say("")
+            say_table(table.header, table.rows)
+        elif self._control:
+            self._notes.append(f"Without labels, there is nothing to compare {self._control} on.")
         self.close()
         for name in set(self._earlier) - set(self._names):  # or they would pass for this model's
             (folder / name).unlink()
@@ -163,30 +196,44 @@ class PredictionFiles(ExitStack):
         inputs |= {key: task.head_settings[key] for key in PROMPT_KEYS if key in task.head_settings}
         if self._job.labels:
             inputs["labels"] = sorted(cast(PromptableTask, task).label_names())
+        if thresholds := task.head_settings.get(THRESHOLDS, {}):
+            inputs["tuned_thresholds"] = True
+        if self._control:
+            trained = dissoc(training_of([self._control]), "step")  # which is no figure
+            compared[CONTROL] |= {"checkpoint": str(self._control), **trained}
         figures = {**counts, **loss, **compared[own], "conditions": compared}
+        if label_counts := task.label_counts(conditions[own]):
+            figures[PER_LABEL] = label_figures(label_counts, thresholds)
         return {"task": task.name, **inputs, **figures}
 
     def _write_report(
-        self, metrics: Mapping[str, Any], table: ResultTable, outputs: Outputs
+        self,
+        metrics: Mapping[str, Any],
+        table: ResultTable,
+        by_label: ResultTable | None,
+        outputs: Outputs,
     ) -> None:
         dataset, conditions = self._dataset, metrics["conditions"]
         exhibits = (self._task.exhibit(dataset, index, row) for _, index, row in self._shown)
         meanings = _MEANINGS | dict(self._task.wording.meanings)
         confusion = self._task.confusion(outputs)
+        # Photographs that were read just now are found by their origins.
+        image_dir = self._job.image_dir if self._job.img_db else None
         write_page(
             self._job.output_dir / REPORT,
             "predictions.html",
             title="Predictions",
             checkpoint=str(self._job.checkpoint),
-            txt_db=str(self._job.txt_db),
+            data=metrics["txt_db"] or metrics["input"],
             metrics=metrics,
             table=table,
+            by_label=by_label and first_rows(by_label, _REPORTED_LABELS),
             meanings=[(name, meanings[name]) for name in conditions if name in meanings],
             noun=self._task.wording.example_noun,
             verdict=_verdict(conditions),
             notes=self._notes,
             confusion=confusion and _largest_classes(*confusion),
-            mistakes=_cards(list(filter(None, exhibits)), self._job.image_dir),
+            mistakes=_cards(list(filter(None, exhibits)), image_dir),
         )
 
 
@@ -224,18 +271,14 @@ def _cells(line: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _verdict(conditions: Mapping[str, Mapping[str, Any]]) -> str | None:
-    """Say whether the image helps. Shuffling is the fair test: the model never trained blind."""
-    control = "shuffled" if "shuffled" in conditions else "chance"
-    interval = conditions.get(control, {}).get("gain", {}).get("interval")
-    if not interval:
-        return None
-    if control == "chance":
-        return (
-            f"The model does {'' if interval[0] > 0 else 'not do '}measurably better than chance."
-        )
-    if interval[0] > 0:
-        return "The model uses the image: with another one, it does measurably worse."
-    return "Nothing here shows that the model uses the image: another one serves about as well."
+    """Say whether the image helps. The blind condition is no fair test, as it was not trained."""
+
+    def beats(control: str) -> bool | None:
+        interval = conditions.get(control, {}).get("gain", {}).get("interval")
+        return interval[0] > 0 if interval else None
+
+    verdicts = (_VERDICTS[name][found] for name in _VERDICTS if (found := beats(name)) is not None)
+    return " ".join(verdicts) or None
 
 
 def _largest_classes(classes: list[str], counts: np.ndarray) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from uniter.checkpoints.restore import RestoredModel
 from uniter.tasks import DownstreamTask
+from uniter.tasks.downstream.label_kinds import THRESHOLDS
 from uniter.tasks.downstream.promptable import PROMPT_KEYS, PromptableTask, prompt_settings
 from uniter.tasks.registry import task_with_settings
 from uniter_data import InputError
@@ -27,6 +28,7 @@ def predicting_task(
         raise InputError(f"The task {task.name} takes no prompt. Pass --task classify or vqa.")
     untrained: dict[str, Any] = {"blind": not restored.sees_regions}
     settings = dict(trained.head_settings) if trained else untrained
+    settings.pop(THRESHOLDS, None)  # they were tuned for another way of asking
     words = dict(settings.get("label_words", {}))
     if "labels" in asked:
         labels = _checked_labels(asked["labels"])

@@ -11,16 +11,13 @@ from PIL import Image
 
 from uniter.checkpoints.restore import RestoredModel
 from uniter.runtime.device import Compute
-from uniter_data import DetectFeatLmdb, InputError, RegionRule, Regions
+from uniter_data import DetectFeatLmdb, InputError, Regions
 from uniter_data.datasets.generation.captioning import with_box
-from uniter_data.fit import describe_extractor, same_extractor
 from uniter_data.prepare.extractors import (
     Extractor,
-    ExtractorSettings,
-    load_extractor,
     regions_in_use,
 )
-from uniter_data.prepare.feature_arrays import check_imported_boxes, confident_first
+from uniter_data.prepare.feature_arrays import as_imported
 from uniter_data.prepare.feature_files import read_feature_file
 from uniter_data.prepare.pairing import NamedImages
 from uniter_data.prepare.photograph_inputs import stored_photographs
@@ -31,7 +28,7 @@ from uniter_data.readers.images import ImageRef
 from uniter_data.readers.records import Broken
 from uniter_data.readers.visual_genome import box_corners
 from uniter_data.storage.array_records import Arrays
-from uniter_data.storage.image_layout import check_fractions, check_region_count
+from uniter_data.storage.image_layout import check_fractions
 from uniter_data.storage.joined_images import side_by_side
 from uniter_data.storage.origins import read_origins
 
@@ -109,12 +106,7 @@ class ImageFinder:
 
     def _regions(self, image: ImageLike) -> Regions:
         arrays, count = self._record(image)
-        check_region_count(count, "the image")
-        if (width := arrays["features"].shape[1]) != self._restored.model.img_dim:
-            raise InputError(
-                f"its features are {width} wide, but the model takes "
-                f"{self._restored.model.img_dim}. Use features of the kind that it was trained on."
-            )
+        self._restored.check_regions(arrays["features"][:count])
         return Regions(arrays["features"][:count], arrays["norm_bb"][:count])
 
     def _record(self, image: ImageLike, corners: np.ndarray | None = None) -> tuple[Arrays, int]:
@@ -160,18 +152,7 @@ class ImageFinder:
         record = read_feature_file(path)
         if isinstance(record, Broken):
             raise record.as_error()
-        check_imported_boxes(record.arrays["norm_bb"])
-        rule = self._restored.description.region_rule or RegionRule()
-        with np.errstate(over="ignore"):
-            stored = {
-                k: a.astype(np.float16) for k, a in confident_first(record.arrays, rule).items()
-            }
-        if not all(np.isfinite(array).all() for array in stored.values()):
-            raise InputError(f"{path} holds values that float16 cannot. Scale them down.")
-        # A database in the default layout keeps every region of a file that has no confidences.
-        return stored, regions_in_use(
-            (stored, record.count if rule == RegionRule() else None), rule
-        )
+        return as_imported(record.arrays, self._restored.region_rule)
 
     def _path(self, image: ImageLike, is_features: bool = False) -> Path | None:
         if not isinstance(image, str | os.PathLike):
@@ -202,30 +183,17 @@ class ImageFinder:
         (extracted,) = extractor(
             [extractor.pixels(photograph)], [None if corners is None else np.atleast_2d(corners)]
         )
-        count = regions_in_use(extracted, self._restored.description.region_rule or RegionRule())
+        count = regions_in_use(extracted, self._restored.region_rule)
         # Rounded as in a database, so that a photograph and its stored regions score alike.
         return {key: array.astype(np.float16) for key, array in extracted[0].items()}, count
 
     def _extractor(self, name: str) -> Extractor:
-        if self._restored.description.extractor is None:
-            raise InputError(
-                f"{name} is a photograph, but {self._restored.path} was trained on imported "
-                "features, so it has no extractor. Import this image's features the same way, "
-                "and pass its .npz file, or its key with --img_db."
-            )
+        self._restored.require_extractor(name)
         return self._loaded_extractor
 
     @cached_property
     def _loaded_extractor(self) -> Extractor:
-        recorded = self._restored.description.extractor or {}
-        extractor = load_extractor(ExtractorSettings(**recorded), self._compute)
-        if not same_extractor(recorded, now := extractor.settings.to_dict()):
-            raise InputError(
-                f"{self._restored.path} was trained on features of {describe_extractor(recorded)}, "
-                f"but photographs now give those of {describe_extractor(now)}. Name stored images, "
-                "with --img_db, or extract and train anew."
-            )
-        return extractor
+        return self._restored.load_extractor(self._compute)
 
     @cached_property
     def _stored(self) -> NamedImages:

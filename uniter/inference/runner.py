@@ -1,6 +1,5 @@
 """Encoding users' sentences, and running any number of rows under a token budget."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from uniter.runtime.limits import ModelLimits
 from uniter.runtime.loader import to_device
 from uniter.runtime.loop import EvalJob, Loop
 from uniter_data import Batch, InputError, Regions, Row, RowDataset, Vocabulary
-from uniter_data.datasets.downstream.prompts import TEXT, Prompt
+from uniter_data.datasets.downstream.prompt_template import TEXT
+from uniter_data.datasets.downstream.prompts import Prompt
 from uniter_data.readers.columns import as_text
 from uniter_model import UniterForPretraining
 
@@ -70,15 +70,16 @@ class Runner:
             raise InputError("a dict fills the braces of a prompt, and there is none. Pass a text.")
         if not (as_text(text) or may_be_empty):
             raise InputError("the sentence is empty. Write one, or remove the line.")
-        parts, encoder = [as_text(text)], self.vocabulary.encoder
+        encoder, mask = self.vocabulary.encoder, self.vocabulary.mask
         if with_masks:
-            own = re.escape(self.vocabulary.token(self.vocabulary.mask))
-            parts = re.split(rf"\s*(?:\[MASK\]|{own})", parts[0], flags=re.I)
-            if len(parts) == 1:
+            ids, words = (
+                encoder.with_masks(as_text(text), self.vocabulary.token(mask), mask),
+                list[int](),
+            )
+            if mask not in ids:
                 raise InputError("the sentence has no [MASK]. Put one where a word should go.")
-        ids, words = encoder.with_words(parts[0])
-        for part in parts[1:]:
-            ids += [self.vocabulary.mask, *encoder.after_a_word(part)]
+        else:
+            ids, words = encoder.with_words(as_text(text))
         if not (ids or may_be_empty):
             raise InputError("the sentence has no tokens. Write one, or remove the line.")
         if cuts:

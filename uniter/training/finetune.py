@@ -22,6 +22,7 @@ from uniter.config.schema import DatasetConfig
 from uniter.config.task_keys import TaskKeys
 from uniter.distributed.base import Engine
 from uniter.evaluation.prediction import predict
+from uniter.evaluation.thresholds import check_tunable, tune_thresholds
 from uniter.plugins import load_plugin
 from uniter.tasks import DownstreamTask
 from uniter.tasks.registry import registered, task_class
@@ -137,6 +138,8 @@ def check_test(config: FinetuningConfig) -> None:
             raise InputError(f"The test database {path} is not a folder. Check the path.")
     if config.test_txt_db and not issubclass(task_class(config.task), DownstreamTask):
         raise InputError(f"The task {config.task} predicts nothing. Leave out test_txt_db.")
+    if config.tune_thresholds:
+        check_tunable(config.val_txt_db)
 
 
 def finetune(
@@ -151,16 +154,24 @@ def finetune(
 
 def train_and_test(config: FinetuningConfig, engine: Engine, config_file: Path | None) -> Trainer:
     trainer = pretrain(config, engine, config_file)
+    if config.tune_thresholds and trainer.is_finished:
+        tune_thresholds(_prediction(config, config.val_txt_db, config.val_img_db), engine)
     if config.test_txt_db and trainer.is_finished:
-        counts_examples = "val_batch_size" in task_class(config.task).counts_examples
-        job = PredictionOptions(
-            checkpoint=str(trainer.run),
-            txt_db=Path(config.test_txt_db),
-            img_db=Path(config.test_img_db) if config.test_img_db else None,
-            output_dir=trainer.run / TEST,
-            task=config.task,
-            batch_size=PredictionOptions.batch_size if counts_examples else config.val_batch_size,
-            n_workers=config.n_workers,
-        )
-        predict(job, engine)
+        predict(_prediction(config, config.test_txt_db, config.test_img_db), engine)
     return trainer
+
+
+def _prediction(
+    config: FinetuningConfig, txt_db: str | None, img_db: str | None
+) -> PredictionOptions:
+    """The job that runs the run's best checkpoint on those databases."""
+    counts_examples = "val_batch_size" in task_class(config.task).counts_examples
+    return PredictionOptions(
+        checkpoint=config.output_dir,
+        txt_db=Path(str(txt_db)),
+        img_db=Path(img_db) if img_db else None,
+        output_dir=Path(config.output_dir) / TEST,
+        task=config.task,
+        batch_size=PredictionOptions.batch_size if counts_examples else config.val_batch_size,
+        n_workers=config.n_workers,
+    )

@@ -69,12 +69,19 @@ class InputFiles:
     options: ReadOptions = field(default_factory=ReadOptions)
     img_dbs: Sequence[DetectFeatLmdb] = ()
     keep_columns: Sequence[str] = ()
+    reads_photographs: bool = False  # in place of matching their names to `img_dbs`
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.img_dbs) or self.reads_photographs
 
     def reader(self, *columns: Column, uses_all: bool = False) -> ExampleReader:
         """Open a reader of `columns`. Parquet's other columns are decoded only if `uses_all`."""
         group = [_GROUP] if self.options.columns.get("group") else []
         kept = None if uses_all else self.keep_columns
-        return ExampleReader(self.paths, [*columns, SPLIT, *group], self.options, kept)
+        return ExampleReader(
+            self.paths, [*columns, SPLIT, *group], self.options, kept, self.reads_photographs
+        )
 
 
 def storable(value: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from uniter_data.errors import InputError
 from uniter_data.readers.columns import plain
 from uniter_data.storage.array_records import Arrays
 from uniter_data.storage.image_layout import BOX_SLACK, RegionRule, check_fractions, norm_boxes
@@ -77,3 +78,16 @@ def confident_first(arrays: Mapping[str, np.ndarray], rule: RegionRule) -> Mappi
     ranked, kept = np.argsort(-conf, kind="stable"), rule.count(len(conf), conf)
     order = np.concatenate([np.sort(ranked[:kept]), ranked[kept:]])
     return {name: array[order] for name, array in arrays.items()}
+
+
+def as_imported(arrays: Mapping[str, np.ndarray], rule: RegionRule) -> tuple[Arrays, int]:
+    """Return the arrays that `prepare-images` would store, and how many regions are in use."""
+    check_imported_boxes(arrays["norm_bb"])
+    with np.errstate(over="ignore"):
+        stored = {name: a.astype(np.float16) for name, a in confident_first(arrays, rule).items()}
+    if name := non_finite_array(stored):
+        raise InputError(f"its {name} hold values that float16 cannot. Scale them down.")
+    rows = len(stored["features"])
+    # A database in the default layout keeps every region of a file that has no confidences.
+    keeps_all = "conf" not in stored and rule == RegionRule()
+    return stored, rows if keeps_all else rule.count(rows, stored.get("conf"))

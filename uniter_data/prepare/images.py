@@ -28,6 +28,7 @@ from uniter_data.prepare.feature_files import merged_source, npz_source
 from uniter_data.prepare.feature_hdf5 import hdf5_source
 from uniter_data.prepare.feature_tsv import tsv_source
 from uniter_data.prepare.known_images import KnownImages, open_appender
+from uniter_data.prepare.named_files import is_feature_file
 from uniter_data.prepare.photograph_inputs import SHARD_KINDS, in_shards
 from uniter_data.prepare.photographs import photograph_source, streamed_source
 from uniter_data.prepare.sources import (
@@ -95,7 +96,7 @@ def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
     folders = {path: _folder_files(path, others) for path in inputs if path.is_dir()}
     shards = [path for path in inputs if path not in folders and container_of(path) in SHARD_KINDS]
     photographs = [
-        path for path, files in folders.items() if not _is_npz(next(iter(files.values())))
+        path for path, files in folders.items() if not is_feature_file(next(iter(files.values())))
     ]
     if job.boxes is None and (job.box_order or job.metadata_dir):
         raise InputError("--box_order and --metadata_dir go with --boxes. Pass that too.")
@@ -119,10 +120,6 @@ def open_image_source(job: ImageJob, skipper: Skipper) -> ImageSource:
     return joined_source(sources, others)
 
 
-def _is_npz(name: str) -> bool:
-    return name.lower().endswith(".npz")
-
-
 def _folder_files(folder: Path, others: list[Passed]) -> dict[str, str]:
     """Map each image's key to its relative path. The remaining files are added to `others`."""
     names, passed = listed_images(folder)
@@ -136,7 +133,7 @@ def _folder_files(folder: Path, others: list[Passed]) -> dict[str, str]:
             f"{folder} holds no photographs, .npz files or shards. Check the path, or name the "
             "TSV or HDF5 files themselves."
         )
-    features = list(filter(_is_npz, names))
+    features = list(filter(is_feature_file, names))
     if 0 < len(features) < len(names):
         raise InputError(
             f"{folder} holds both photographs and .npz files, such as {features[0]}. "
@@ -149,7 +146,7 @@ def _folder_files(folder: Path, others: list[Passed]) -> dict[str, str]:
 def _features(job: ImageJob, path: Path, files: Mapping[str, str] | None) -> ImageSource:
     if files is not None:
         return npz_source(path, files)
-    if _is_npz(path.name):
+    if is_feature_file(path.name):
         return npz_source(path.parent, keyed_files(path.parent, [path.name]))
     if container_of(path) == "hdf5":
         return hdf5_source(path, job.image_ids)

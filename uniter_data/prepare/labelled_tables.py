@@ -48,6 +48,7 @@ class LabelOptions:
     label_separator: str | None = None
     decimal_comma: bool = False
     similar_labels: str | None = None
+    known_labels: Collection[str] | None = None  # those of the model that is to predict
 
 
 class LabelledTables:
@@ -80,7 +81,7 @@ class LabelledTables:
             ID,
             TEXT.preferring("text", required=False),
             replace(label, is_text=options.multi_label, takes_several=not options.regression),
-            replace(IMAGE, required=bool(files.img_dbs), takes_several=True),
+            replace(IMAGE, required=files.has_images, takes_several=True),
         )
 
     def open(self) -> EntrySource:
@@ -284,9 +285,11 @@ def _marked_columns(table: Table, options: LabelOptions) -> list[str]:
         return bool(marks) and all(as_truth(m) is not None or _is_minus_one(m) for m in marks)
 
     others = [] if "label" in table.names else table.other_columns
+    if options.known_labels is not None:
+        others = [name for name in others if name in options.known_labels]
     if len(marked := list(filter(is_marked, others))) < 2:
         return []
-    if marked != others:
+    if marked != others and options.known_labels is None:
         raise InputError(
             f"{table.path} has no label column, but several of 0 and 1. If they are the labels, "
             f"pass --label_column {shlex.quote(','.join(marked))}; for a table without labels, "

@@ -31,7 +31,7 @@ def photograph_source(
         f"{len(files):,} photographs, through {extractor}",
         identity_of(folder / name for name in files.values()),
         len(files),
-        lambda wanted: _extracted(in_folder(folder, files), wanted, extractor, batch_size, boxes),
+        lambda wanted: extracted(in_folder(folder, files), wanted, extractor, batch_size, boxes),
         meta={"extractor": extractor.settings.to_dict()},
     )
 
@@ -45,18 +45,19 @@ def streamed_source(
         f"the photographs in {shards[0]}{more}, through {extractor}",
         f"{identity_of(shards)}{image_columns}{options.key_by_content}",
         None,
-        lambda wanted: _extracted(in_shards(shards, options), wanted, extractor, batch_size),
+        lambda wanted: extracted(in_shards(shards, options), wanted, extractor, batch_size),
         meta={"extractor": extractor.settings.to_dict()},
     )
 
 
-def _extracted(
+def extracted(
     photographs: Iterator[Found | SkippedInput],
     wanted: Wanted,
     extractor: Extractor,
     batch_size: int,
     boxes: Mapping[str, np.ndarray] | None = None,
 ) -> ImageEvents:
+    """Yield a record for each photograph that is `wanted`, or say why it is broken."""
     skipped: deque[SkippedInput] = deque()
 
     def load(found: Found, content: bytes | None) -> tuple[Found, np.ndarray] | Broken:

@@ -41,9 +41,7 @@ def read_photograph(
     """
     try:
         with open(path, "rb") if content is None else io.BytesIO(content) as file:
-            image = _opened(file)
-            image.draft("RGB", (2 * at_least, 2 * at_least))
-            return as_rgb(image, white_level)
+            return as_rgb(drafted(_opened(file), at_least), white_level)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except Image.DecompressionBombError:
@@ -69,6 +67,12 @@ def _opened(file: IO[bytes]) -> Image.Image:
         register_heif_opener()
     # Naming the formats keeps Pillow from handing a PostScript file to Ghostscript.
     return Image.open(file, "r", [name for name in _FORMATS if name in Image.OPEN])
+
+
+def drafted(image: Image.Image, at_least: int) -> Image.Image:
+    """Have a JPEG that is not decoded yet be decoded no larger than `at_least` pixels need."""
+    image.draft("RGB", (2 * at_least, 2 * at_least))
+    return image
 
 
 def as_rgb(image: Image.Image, white_level: int = OWN_RANGE) -> Image.Image:

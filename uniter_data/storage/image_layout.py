@@ -26,6 +26,14 @@ def norm_boxes(corners: np.ndarray) -> np.ndarray:
     return np.concatenate([corners, corners[:, 2:] - corners[:, :2]], axis=1)
 
 
+def as_panel(norm_bb: np.ndarray, place: int, panels: int) -> np.ndarray:
+    """Move an image's boxes (n, 6) to its `place` among equally wide panels of one picture."""
+    boxes = norm_bb.astype(np.float32)
+    boxes[:, [0, 2]] += place
+    boxes[:, [0, 2, 4]] /= panels
+    return boxes.astype(norm_bb.dtype)
+
+
 def are_fractions(norm_bb: np.ndarray) -> bool:
     """Whether the boxes (n, 6) are fractions of the image. NaN is left to another check."""
     return not ((norm_bb < -BOX_SLACK) | (norm_bb > 1 + BOX_SLACK)).any()

@@ -10,6 +10,7 @@ import numpy as np
 from uniter_data.batching.gather import concat_ranges, starts
 from uniter_data.errors import InputError
 from uniter_data.storage.image_db import DetectFeatLmdb
+from uniter_data.storage.image_layout import as_panel
 from uniter_data.storage.image_records import Regions, SelectedImages
 from uniter_data.storage.string_table import StringTable
 from uniter_data.storage.text_db import keys_in
@@ -52,12 +53,10 @@ def side_by_side(images: Sequence[Regions]) -> Regions | None:
     """Join images as equally wide panels of one picture, so that boxes tell them apart."""
     if len(images) < 2:
         return next(iter(images), None)
-    panels = []
-    for place, image in enumerate(images):
-        boxes = image.boxes.astype(np.float32)
-        boxes[:, [0, 2]] += place
-        boxes[:, [0, 2, 4]] /= len(images)
-        panels.append(Regions(image.features, boxes.astype(image.boxes.dtype), image.soft_labels))
+    panels = (
+        Regions(image.features, as_panel(image.boxes, place, len(images)), image.soft_labels)
+        for place, image in enumerate(images)
+    )
     return joined(*panels)
 
 

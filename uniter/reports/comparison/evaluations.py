@@ -23,7 +23,13 @@ from uniter_data.storage.json_files import read_json_map
 Metrics = Mapping[str, Any]
 STEP, _CONTROLLED = "step", "object over elsewhere (bits)"
 # One model gives other figures under each of these. The values are for a file that lacks the key.
-_WAYS_OF_ASKING = {"prompt": None, "label_words": None, "labels": None, "rerank": -1}
+_WAYS_OF_ASKING = {
+    "prompt": None,
+    "label_words": None,
+    "labels": None,
+    "tuned_thresholds": None,
+    "rerank": -1,
+}
 Scores = dict[str, tuple[float, float]]  # by figure: a count, and a mean over so many
 
 
@@ -111,7 +117,7 @@ def _pooled(figures: Sequence[Figure]) -> Figure:
 def _read(folder: Path, name: str) -> _Evaluation:
     command, metrics = maker_of(folder / METRICS), read_json_map(folder / METRICS)
     evaluation = _Evaluation(name)
-    evaluation.note_training(metrics)
+    evaluation.note_training(metrics, metrics.get("conditions", {}).get("control"))
     try:
         if command == "ablate":
             evaluation.figures |= _ablation_figures(folder, metrics)
@@ -121,7 +127,7 @@ def _read(folder: Path, name: str) -> _Evaluation:
             parts = metrics.get("conditions") or {
                 n: metrics[n] for n in metrics if "_retrieval" in n
             }
-            data = str([metrics.get(key) for key in ("txt_db", "examples", "images")])
+            data = str([metrics.get(key) for key in ("txt_db", "input", "examples", "images")])
             evaluation.figures |= {
                 (f"{part}/{metric}", data): Figure(np.array([value]))
                 for part, figures in parts.items()

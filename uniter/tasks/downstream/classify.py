@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from uniter.tasks.base import sum_over_rows
+from uniter.tasks.downstream.classifier import Classifier
 from uniter.tasks.downstream.label_kinds import KINDS, OneLabel, SeveralLabels
 from uniter.tasks.downstream.promptable import PromptableTask, prompt_settings
-from uniter.tasks.downstream.report_hooks import Outputs, Wording
+from uniter.tasks.downstream.report_hooks import LabelCounts, Outputs, Wording
 from uniter.tasks.registry import register_task
 from uniter.tasks.source import Source
 from uniter.tasks.traits import Traits
@@ -106,6 +107,9 @@ class ClassifyTask(PromptableTask):
 
     def label_names(self) -> Sequence[str]:
         return self._kind.labels
+
+    def as_classifier(self) -> Classifier:
+        return self._kind.as_classifier(self._scores)
 
     @staticmethod
     def settings_of_labels(labels: Sequence[str]) -> dict[str, Any]:
@@ -227,6 +231,9 @@ class ClassifyTask(PromptableTask):
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
         return self._kind.confusion(outputs)
+
+    def label_counts(self, outputs: Outputs) -> LabelCounts | None:
+        return self._kind.label_counts(outputs)
 
     def explanation(self, output: Mapping[str, Any]) -> str:
         return self._kind.explanation(output)

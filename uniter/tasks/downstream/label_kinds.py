@@ -1,14 +1,15 @@
 """What differs between one label for a row, several, and a number."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from uniter.tasks.downstream.label_metrics import auroc, macro_f1, resampled_f1
-from uniter.tasks.downstream.report_hooks import Outputs
+from uniter.tasks.downstream.classifier import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Classifier
+from uniter.tasks.downstream.label_metrics import auroc, macro_f1, marked_rows, resampled_f1
+from uniter.tasks.downstream.report_hooks import LabelCounts, Outputs
 from uniter_data import Batch
 from uniter_data.datasets.downstream.labelled import (
     NUMBER,
@@ -20,6 +21,7 @@ from uniter_data.datasets.downstream.labelled import (
 )
 from uniter_model.losses import independent_labels_loss, label_loss, squared_error
 
+THRESHOLDS, DEFAULT_THRESHOLD = "thresholds", 0.5  # among head_settings, by label
 _DIGITS = 6
 _UNKNOWN = "(not in training)"
 
@@ -31,6 +33,9 @@ class OneLabel:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings, self.labels = settings, settings["labels"]
         self.width = len(self.labels)
+
+    def as_classifier(self, scores: Callable[..., Tensor]) -> Classifier:
+        return Classifier(self.labels, SINGLE_LABEL, scores)
 
     def losses(self, scores: Tensor, batch: Batch, is_weighted: bool) -> Tensor:
         """scores: (B, width). Returns (B,)."""
@@ -54,14 +59,24 @@ class OneLabel:
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         predicted, truth = outputs["predicted"], outputs["truth"]
-        counts = (
-            np.bincount(each, minlength=self.width)
-            for each in (truth[predicted == truth], predicted, truth[truth >= 0])
-        )
+        counts = (each[: self.width] for each in self._counts(outputs))
         metrics = {"accuracy": float((predicted == truth).mean()), "macro_f1": macro_f1(*counts)}
         if "score" in outputs and (truth == 0).any() and (truth == 1).any():
             metrics["auroc"] = auroc(outputs["score"][truth == 1], outputs["score"][truth == 0])
         return metrics
+
+    def _counts(self, outputs: Outputs) -> list[np.ndarray]:
+        """Count the right, the predicted and the true. An unknown label comes after the others."""
+        predicted, truth = outputs["predicted"], outputs["truth"]
+        counted = truth[predicted == truth], predicted, np.where(truth < 0, self.width, truth)
+        return [np.bincount(each, minlength=self.width) for each in counted]
+
+    def label_counts(self, outputs: Outputs) -> LabelCounts | None:
+        right, predicted, true = self._counts(outputs)
+        right, predicted = (
+            np.pad(each, (0, len(true) - self.width)) for each in (right, predicted)
+        )
+        return LabelCounts([*self.labels, _UNKNOWN][: len(true)], right, predicted, true)
 
     def baseline(self, outputs: Outputs) -> Outputs:
         constant = {name: np.zeros_like(values) for name, values in outputs.items()}
@@ -93,6 +108,14 @@ class SeveralLabels(OneLabel):
     targets = SeveralTargets
     best_metric = "macro_f1"
 
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        tuned = settings.get(THRESHOLDS, {})
+        self.thresholds = [tuned.get(label, DEFAULT_THRESHOLD) for label in self.labels]
+
+    def as_classifier(self, scores: Callable[..., Tensor]) -> Classifier:
+        return Classifier(self.labels, MULTI_LABEL, scores, "logits", self.thresholds)
+
     def losses(self, scores: Tensor, batch: Batch, is_weighted: bool) -> Tensor:
         weights = batch["label_weights"] if is_weighted else None
         return independent_labels_loss(scores, batch["labels"], weights)
@@ -101,11 +124,13 @@ class SeveralLabels(OneLabel):
         return ((scores > 0) == (batch["labels"] > 0)).all(1) & ~batch["has_unknown"]
 
     def answers(self, scores: Tensor) -> dict[str, Tensor]:
-        return {"probabilities": scores.sigmoid(), "predicted": scores > 0}
+        probabilities = scores.sigmoid()
+        is_given = probabilities > probabilities.new_tensor(self.thresholds)
+        return {"probabilities": probabilities, "predicted": is_given}
 
     def mistakes(self, answers: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        worst = (answers["probabilities"] - batch["labels"]).abs().amax(1)
-        return worst * (worst > 0.5)
+        is_wrong = answers["predicted"] != (batch["labels"] > 0)
+        return ((answers["probabilities"] - batch["labels"]).abs() * is_wrong).amax(1)
 
     def for_metrics(self, outputs: Outputs) -> Outputs:
         """A bit for each label, as there may be thousands."""
@@ -125,6 +150,10 @@ class SeveralLabels(OneLabel):
             {"accuracy": float(is_right[rows].mean()), "macro_f1": macro, "micro_f1": micro}
             for rows, macro, micro in figures
         ]
+
+    def _counts(self, outputs: Outputs) -> list[np.ndarray]:
+        predicted, truth = outputs["predicted"], outputs["truth"]
+        return [marked_rows(marks)[: self.width] for marks in (predicted & truth, predicted, truth)]
 
     def baseline(self, outputs: Outputs) -> Outputs:
         is_usual = np.packbits(2 * np.array(self.settings["counts"]) > self.settings["rows"])
@@ -150,6 +179,9 @@ class Number(OneLabel):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         self.width, self._mean, self._deviation = 1, settings["mean"], settings["deviation"]
+
+    def as_classifier(self, scores: Callable[..., Tensor]) -> Classifier:
+        return Classifier(["label"], REGRESSION, scores, mean=self._mean, deviation=self._deviation)
 
     def losses(self, scores: Tensor, batch: Batch, is_weighted: bool) -> Tensor:
         standard = ((batch["labels"] - self._mean) / self._deviation).float()
@@ -179,6 +211,9 @@ class Number(OneLabel):
         return outputs | {"predicted": np.full_like(outputs["truth"], self._mean)}
 
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
+        return None
+
+    def label_counts(self, outputs: Outputs) -> LabelCounts | None:
         return None
 
     def prediction(self, output: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,11 @@ def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:
     return float(beaten / 2 / len(positives) / len(negatives))
 
 
+def marked_rows(marks: np.ndarray) -> np.ndarray:
+    """marks: (rows, labels / 8) of packed bits. Returns how many rows mark each label."""
+    return np.stack([(marks >> place & 1).sum(0) for place in _BIT_PLACES], 1).ravel().astype(int)
+
+
 def resampled_f1(
     predicted: np.ndarray, truth: np.ndarray, resamples: Sequence[np.ndarray]
 ) -> tuple[list[float], list[float]]:

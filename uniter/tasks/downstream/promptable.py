@@ -9,6 +9,7 @@ from torch import Tensor
 from uniter.config.files import validated
 from uniter.config.task_keys import TaskKeys
 from uniter.tasks.downstream.base import DownstreamTask
+from uniter.tasks.downstream.classifier import Classifier
 from uniter.tasks.source import Source
 from uniter_data import Batch, InputError, RowDataset, Vocabulary
 from uniter_data.datasets.downstream.prompts import Prompt, PromptableDataset
@@ -41,6 +42,9 @@ class PromptableTask(DownstreamTask):
         return ("cls",) if self.has_prompt else ("uniter.pooler",)
 
     def label_names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def as_classifier(self) -> Classifier:
         raise NotImplementedError
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,15 @@ class Wording:
     baseline_name: str = "majority"
     example_noun: str = "rows"
     meanings: Mapping[str, str] = field(default_factory=dict)  # of conditions, if not the usual
+
+
+class LabelCounts(NamedTuple):
+    """How many rows have each label. The arrays are (labels,)."""
+
+    labels: Sequence[str]
+    right: np.ndarray  # both predicted and true
+    predicted: np.ndarray
+    true: np.ndarray
 
 
 @dataclass
@@ -68,6 +77,13 @@ class ReportHooks:
     def confusion(self, outputs: Outputs) -> tuple[list[str], np.ndarray] | None:
         """The classes, and the counts (true, predicted)."""
         return None
+
+    def label_counts(self, outputs: Outputs) -> LabelCounts | None:
+        """For each label's precision and recall. By default, they come from `confusion`."""
+        if (confusion := self.confusion(outputs)) is None:
+            return None
+        classes, counts = confusion
+        return LabelCounts(classes, counts.diagonal(), counts.sum(0), counts.sum(1))
 
     def explanation(self, output: Mapping[str, Any]) -> str:
         """One example's answer beside the truth, for the report."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from uniter.tasks import uniter_heads
 from uniter.tasks.base import sum_over_rows
+from uniter.tasks.downstream.classifier import MULTI_LABEL, Classifier
 from uniter.tasks.downstream.promptable import PROMPT_KEYS, PromptableTask, prompt_settings
 from uniter.tasks.downstream.published import PublishedTask, task_keys, with_labels
 from uniter.tasks.downstream.report_hooks import Outputs
@@ -108,6 +109,9 @@ class _ScoredAnswers(PromptableTask, PublishedTask):  # type: ignore[override]
                 f"the {ANSWERS_FILE} that it was trained with as --answers (in Python, answers=)."
             )
         return self.head_settings["answers"]
+
+    def as_classifier(self) -> Classifier:
+        return Classifier(self.label_names(), MULTI_LABEL, self.scores, "log_odds")
 
     def prediction(self, output: Mapping[str, Any]) -> dict[str, Any]:
         names = self.label_names()

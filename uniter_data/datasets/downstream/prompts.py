@@ -1,7 +1,6 @@
 """Prompts such as "A [MASK] {object} .", whose mask stands for a label's words."""
 
 import hashlib
-import re
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,16 +9,13 @@ import numpy as np
 
 from uniter_data.batching.packing import Row
 from uniter_data.datasets.base import TxtTokDataset
+from uniter_data.datasets.downstream.prompt_template import TEXT, PromptTemplate
 from uniter_data.errors import InputError, suggest
-from uniter_data.readers.columns import as_name, plain
 from uniter_data.vocabulary import Vocabulary
 
-TEXT = "text"
 MAX_LABEL_TOKENS = 16
-_FIELD = re.compile(r"\{\s*([^{}]*?)\s*\}")
 # Fields of a record that are no columns of the user's, or that would give the answer away.
 _NO_COLUMNS = ("input_ids", "img_fname", "raw", "label", "target", "scored_answers")
-_KEPT_SHARE = 0.9  # of the longest value, each time that a filled prompt is too long
 
 
 class Prompt:
@@ -35,15 +31,8 @@ class Prompt:
         label_words: Mapping[str, str],
         vocabulary: Vocabulary,
     ) -> None:
-        self._vocabulary, self.columns = vocabulary, columns_of(template)
-        own_mask = re.escape(vocabulary.token(vocabulary.mask))
-        parts = re.split(rf"\[MASK\]|{own_mask}", template.strip(), flags=re.I)
-        if len(parts) != 2:
-            raise InputError(
-                f"The prompt {template!r} has {len(parts) - 1 or 'no'} [MASK]. Put one where the "
-                "label goes, as in 'A [MASK] {text} .'"
-            )
-        self._before, self._after = parts
+        self._vocabulary, mask = vocabulary, vocabulary.mask
+        self._template = PromptTemplate(template, vocabulary.encoder, vocabulary.token(mask), mask)
         self.label_ids = self._label_ids(labels, label_words)
         self.lengths = sorted(set(map(len, self.label_ids)))
 
@@ -54,7 +43,7 @@ class Prompt:
             )
         owners: dict[tuple[int, ...], str] = {}
         for label in labels:
-            ids = tuple(self._in_place_of_the_mask(label_words.get(label, label).strip()))
+            ids = tuple(self._template.in_place_of_the_mask(label_words.get(label, label).strip()))
             if ids in owners:
                 problem = f"has the same words as {owners[ids]!r}"
             elif not 0 < len(ids) <= MAX_LABEL_TOKENS:
@@ -69,42 +58,9 @@ class Prompt:
             )
         return list(map(list, owners))
 
-    def _in_place_of_the_mask(self, words: str) -> list[int]:
-        """Some tokenizers spell a word otherwise at the start of a text, or after a space."""
-        encoder = self._vocabulary.encoder
-        if not (words and self._before):
-            return encoder([words])[0]
-        return encoder.after_a_word(f" {words}" if self._before[-1].isspace() else words)
-
     def filled(self, fields: Mapping[str, Any], positions: int) -> tuple[list[int], bool]:
         """Return the ids with one mask, and whether values were cut to fit the `positions`."""
-        cells = {plain(name): value for name, value in fields.items()}
-        if absent := [name for name in self.columns if plain(name) not in cells]:
-            known = ", ".join(f"{{{name}}}" for name in fields)
-            raise InputError(
-                f"there is no {{{absent[0]}}} for the prompt, only {known}. Keep a column with "
-                "prepare-task --keep_columns, or in Python pass a dict in place of the text."
-            )
-        values = {name: _as_words(cells[plain(name)]) for name in self.columns}
-        room, is_cut = positions - 1 - self.lengths[-1], False
-        while len(ids := self._encoded(values)) > room:
-            if not any(values.values()):
-                raise InputError(
-                    f"the prompt is over the model's {positions} positions. Shorten it."
-                )
-            longest = max(values, key=lambda name: len(values[name]))
-            values[longest] = values[longest][: int(_KEPT_SHARE * len(values[longest]))]
-            is_cut = True
-        return ids, is_cut
-
-    def _encoded(self, values: Mapping[str, str]) -> list[int]:
-        # The template was split first, so a value that holds "[MASK]" stays text.
-        before, after = (
-            re.sub(" +", " ", _FIELD.sub(lambda field: values[field[1]], part))
-            for part in (self._before, self._after)
-        )
-        encoder, mask = self._vocabulary.encoder, self._vocabulary.mask
-        return [*encoder([before.strip()])[0], mask, *encoder.after_a_word(after.rstrip())]
+        return self._template.filled(fields, positions, self.lengths[-1])
 
     def rows(self, ids: Sequence[int], example: Row) -> list[Row]:
         """Rows for the `filled` ids. All get the example's regions, and the first its extras."""
@@ -121,20 +77,6 @@ class Prompt:
             )
             for masks in self.lengths
         ]
-
-
-def columns_of(template: str) -> list[str]:
-    """The names in a prompt's braces."""
-    names = list(dict.fromkeys(_FIELD.findall(template)))
-    if "" in names or re.search("[{}]", _FIELD.sub("", template)):
-        raise InputError(
-            f"The prompt {template!r} has a stray brace. Write {{text}} or {{COLUMN}}."
-        )
-    return names
-
-
-def _as_words(value: Any) -> str:
-    return ", ".join(map(_as_words, value)) if isinstance(value, list | tuple) else as_name(value)
 
 
 class PromptableDataset(TxtTokDataset):

@@ -207,7 +207,7 @@ class VqaFiles:
         if prefix := self._prefix or self._coco_prefix(example.table.path):
             own = [] if image.name == image_id else [image]
             return [under_published_name(f"{prefix}_{numbered}", *own)]
-        if image.name == image_id and not (is_a_name or self._files.img_dbs):
+        if image.name == image_id and not (is_a_name or self._files.has_images):
             raise InputError(
                 f"{example.where}: nothing tells which set image {number} is from. Pass --img_db, "
                 "or --image_prefix, as in coco_val2014 or vg."
