@@ -13,6 +13,7 @@ from uniter.checkpoints.checksums import CHECKSUMS, altered_file
 from uniter.checkpoints.folder import (
     CHECKPOINTS,
     CONFIG,
+    EXTRACTOR_LIST,
     STATE,
     WEIGHTS,
     Description,
@@ -150,4 +151,7 @@ def _download(name: str) -> Path:
         raise InputError(f"The checkpoint {name} does not exist{hub}. Check the path.")
     for file in (CONFIG, "tokenizer.json", "tokenizer_config.json", *_shards_of(weights)):
         model_file(name, file, is_offline)
+    if (config := weights.with_name(CONFIG)).is_file():
+        for file in read_json_map(config).get(EXTRACTOR_LIST, ()):
+            model_file(name, file, is_offline)
     return weights.parent

@@ -10,9 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPooling,
+    MaskedLMOutput,
+    SequenceClassifierOutput,
+)
 
-_REGION_EPS = 1e-12
+_FIXED_EPS = 1e-12  # of the regions' norms and of a classifier's, whatever the text's is
 # Not cuDNN, which has been reported to give NaN gradients with a mask.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -24,6 +28,9 @@ class UniterConfig(PreTrainedConfig):
     norm_eps = 1e-12
     pre_norm = gated_feed_forward = False
     rotary_base = window_rotary_base = attention_window = global_attention_every = None
+    answer_head = ""  # a classifier's module, by its path among the weights
+    label_token_ids = word_scores = mask_token_id = None  # in its place, under a prompt
+    label_mean, label_deviation = 0.0, 1.0  # of a label that is a number
 
 
 def _parts(**modules: nn.Module) -> Any:
@@ -36,6 +43,24 @@ def _norm_if(is_used: bool, config: UniterConfig) -> nn.Module:
 
 def _dense_and_norm(config: UniterConfig, inputs: int, has_norm: bool) -> Any:
     return _parts(dense=nn.Linear(inputs, config.hidden_size), LayerNorm=_norm_if(has_norm, config))
+
+
+def _word_head(config: UniterConfig) -> Any:
+    head = _parts(transform=_dense_and_norm(config, config.hidden_size, has_norm=True))
+    head.bias = nn.Parameter(torch.zeros(config.vocab_size))
+    return _parts(predictions=head)
+
+
+def _word_logits(model: Any, words: Tensor) -> Tensor:
+    """(..., H) → (..., V)."""
+    head = model.cls.predictions
+    words = head.transform.LayerNorm(F.gelu(head.transform.dense(words)))
+    return F.linear(words, model.uniter.embeddings.word_embeddings.weight, head.bias)
+
+
+def _at(states: Tensor, places: Tensor) -> Tensor:
+    """states: (B, S, H). places: (B, k). Returns (B, k, H)."""
+    return states.gather(1, places[:, :, None].expand(-1, -1, states.size(2)))
 
 
 def _rotated(states: Tensor, positions: Tensor, base: float) -> Tensor:
@@ -103,7 +128,7 @@ class UniterPreTrainedModel(PreTrainedModel):
     base_model_prefix = "uniter"
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         "mask_embedding",
-        r"^(cls|feat_regress|region_classifier|itm_output|task_heads)\.",
+        r"^(cls|feat_regress|region_classifier|itm_output|vqa_output|task_heads)\.",
     ]
 
 
@@ -122,10 +147,10 @@ class UniterModel(UniterPreTrainedModel):
             )
         self.img_embeddings = _parts(
             img_linear=nn.Linear(config.img_dim, width),
-            img_layer_norm=nn.LayerNorm(width, _REGION_EPS),
+            img_layer_norm=nn.LayerNorm(width, _FIXED_EPS),
             pos_linear=nn.Linear(7, width),
-            pos_layer_norm=nn.LayerNorm(width, _REGION_EPS),
-            LayerNorm=nn.LayerNorm(width, _REGION_EPS),
+            pos_layer_norm=nn.LayerNorm(width, _FIXED_EPS),
+            LayerNorm=nn.LayerNorm(width, _FIXED_EPS),
         )
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         layers = nn.ModuleList(UniterLayer(config, n) for n in range(config.num_hidden_layers))
@@ -178,7 +203,7 @@ class UniterModel(UniterPreTrainedModel):
         states[-1] = self.encoder.final_norm(states[-1])
         pooled = None
         if self.pooler is not None:
-            pooled = self.pooler.dense(states[-1][range(len(hidden)), first_tokens]).tanh()
+            pooled = self.pooler.dense(_at(states[-1], first_tokens[:, None])[:, 0]).tanh()
         output = BaseModelOutputWithPooling(
             states[-1], pooled, tuple(states) if output_hidden_states else None
         )
@@ -186,7 +211,7 @@ class UniterModel(UniterPreTrainedModel):
 
     def _embed_regions(self, features: Tensor, boxes: Tensor) -> Tensor:
         """features: (B, R, img_dim). boxes: (B, R, 4 or 6)."""
-        if boxes.size(2) not in (4, 6) or (boxes > 2).any():
+        if boxes.size(2) not in (4, 6) or (not torch.compiler.is_compiling() and (boxes > 2).any()):
             raise ValueError("region_boxes are x1, y1, x2, y2 as fractions. Divide by the size.")
         sizes = boxes[..., 4:] if boxes.size(2) == 6 else boxes[..., 2:] - boxes[..., :2]
         geometry = torch.cat([boxes[..., :4], sizes, sizes.prod(2, keepdim=True)], 2)
@@ -199,10 +224,7 @@ class UniterModel(UniterPreTrainedModel):
 class UniterForMaskedLM(UniterPreTrainedModel):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
-        self.uniter = UniterModel(config)
-        head = _parts(transform=_dense_and_norm(config, config.hidden_size, has_norm=True))
-        head.bias = nn.Parameter(torch.zeros(config.vocab_size))
-        self.cls: Any = nn.ModuleDict({"predictions": head})
+        self.uniter, self.cls = UniterModel(config), _word_head(config)
         self.post_init()
 
     def forward(
@@ -222,9 +244,91 @@ class UniterForMaskedLM(UniterPreTrainedModel):
         encoded = self.uniter(
             input_ids, attention_mask, token_type_ids, *regions, output_hidden_states
         )
-        head, words = self.cls.predictions, encoded.last_hidden_state[:, : input_ids.size(1)]
-        words = head.transform.LayerNorm(F.gelu(head.transform.dense(words)))
-        logits = F.linear(words, self.uniter.embeddings.word_embeddings.weight, head.bias)
+        logits = _word_logits(self, encoded.last_hidden_state[:, : input_ids.size(1)])
         loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         output = MaskedLMOutput(loss, logits, encoded.hidden_states)
         return output if return_dict else output.to_tuple()
+
+
+class UniterForSequenceClassification(UniterPreTrainedModel):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter, width = UniterModel(config), 2 * config.hidden_size
+        if config.label_token_ids:
+            self.cls = _word_head(config)
+        else:
+            head: nn.Module = nn.Sequential(
+                nn.Linear(config.hidden_size, width),
+                nn.GELU(),
+                nn.LayerNorm(width, _FIXED_EPS),
+                nn.Linear(width, config.num_labels),
+            )
+            outermost, *inner = config.answer_head.split(".")
+            for name in reversed(inner):
+                head = _parts(**{name: head})
+            self.add_module(outermost, head)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        region_features: Tensor | None = None,
+        region_boxes: Tensor | None = None,
+        region_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        """Logits (B, labels), from UniterModel's inputs. In regression, the number itself.
+
+        labels: (B,) for one label or a number, and (B, labels) of 0 and 1 for several.
+        """
+        config, regions = self.config, (region_features, region_boxes, region_mask)
+        if config.label_token_ids:
+            is_real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+            logits = self._prompt_scores(input_ids, is_real, regions)
+        else:
+            pooled = self.uniter(input_ids, attention_mask, token_type_ids, *regions).pooler_output
+            logits = self.get_submodule(config.answer_head)(pooled)
+        logits = logits * config.label_deviation + config.label_mean
+        output = SequenceClassifierOutput(
+            None if labels is None else self._loss(logits, labels), logits
+        )
+        return output if return_dict else output.to_tuple()
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.config.problem_type == "regression":
+            return (
+                F.mse_loss(logits[:, 0], labels.to(logits).flatten())
+                / self.config.label_deviation**2
+            )
+        if self.config.problem_type == "multi_label_classification":
+            return F.binary_cross_entropy_with_logits(logits, labels.to(logits))
+        return F.cross_entropy(logits, labels)
+
+    def _prompt_scores(self, input_ids: Tensor, is_real: Tensor, regions: tuple) -> Tensor:
+        """input_ids, is_real: (B, L), with one mask in a row. A label of k tokens gets k masks."""
+        label_ids, is_mask = self.config.label_token_ids, input_ids == self.config.mask_token_id
+        if not torch.compiler.is_compiling() and (is_mask.sum(1) != 1).any():
+            raise ValueError("This model reads a prompt. Let its processor encode the text.")
+        at, scores, order = is_mask.int().argmax(1, keepdim=True), [], []
+        for masks in sorted({len(ids) for ids in label_ids}):
+            places = torch.arange(input_ids.size(1) + masks - 1, device=at.device)[None]
+            sources = places - (places - at).clamp(0, masks - 1)
+            text = input_ids.gather(1, sources), is_real.gather(1, sources)
+            states = self.uniter(*text, None, *regions).last_hidden_state
+            words = _word_logits(
+                self, _at(states, at + torch.arange(masks, device=at.device))
+            ).float()
+            if self.config.word_scores != "logits":
+                words = words.log_softmax(2)
+            own = [number for number, ids in enumerate(label_ids) if len(ids) == masks]
+            tokens = torch.tensor([label_ids[number] for number in own], device=at.device).T
+            scores.append(words.gather(2, tokens.expand(words.size(0), -1, -1)).mean(1))
+            order += own
+        joined = torch.cat(scores, 1)[:, sorted(range(len(order)), key=order.__getitem__)]
+        if self.config.word_scores != "log_odds":
+            return joined
+        log_probs = joined.log_softmax(1)
+        return log_probs - torch.log1p(-log_probs.exp().clamp(max=1 - 1e-6))
