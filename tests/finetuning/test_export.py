@@ -13,7 +13,9 @@ from PIL import Image
 
 import uniter
 from tests.finetuning.album import write_table
-from tests.support import long, read_json, read_lines, write_json
+from tests.interop.hub import environment_for, local_hub
+from tests.model.test_modern_block import BLOCK
+from tests.support import launch, long, read_json, read_lines, write_json
 from uniter.checkpoints.hub import modeling_uniter
 from uniter.checkpoints.hub.processing_uniter import UniterProcessor
 from uniter_data import DetectFeatLmdb
@@ -136,3 +138,37 @@ def test_a_pretrained_model_gives_word_logits_in_onnx(cli, trained, tmp_path):
     (logits,) = InferenceSession(tmp_path / "hf/model.onnx").run(["logits"], dict(inputs))
     ((best, *_),) = uniter.load(trained).fill_mask("a red [MASK]")
     assert torch.tensor(logits[0, 3]).softmax(0)[best.id] == pytest.approx(best.probability, 1e-4)
+
+
+@pytest.mark.long
+def test_a_modern_block_that_answers_by_a_prompt_goes_to_onnx(cli, album, corpus, tmp_path):
+    rows = [[n, f"{n}.jpg", "a circle", ("red", "green circle")[n % 2]] for n in range(20)]
+    table = write_table(tmp_path / "t.csv", rows, ("id", "image", "question", "answer"))
+    data = ["--img_db", album.img_db, "--tokenizer", corpus / "train_db/tokenizer"]
+    cli("prepare-task", "vqa", table, *data, "--output_dir", tmp_path / "db")
+    size = write_json(tmp_path / "size.json", read_json(corpus / "micro.json") | BLOCK)
+    keys = ["--task=vqa", "--prompt={text} [MASK]", "--model_config", size, "--num_train_steps=2"]
+    data = ["--train_txt_db", tmp_path / "db", "--train_img_db", album.img_db]
+    cli("finetune", *keys, *data, "--output_dir", tmp_path / "run")
+    assert "ONNX Runtime" in cli(*exporting(tmp_path / "run", tmp_path / "hf", "onnx"))
+
+
+@pytest.mark.long
+def test_the_bundled_extractor_comes_from_the_hub(album, tmp_path):
+    script = f"""
+import sys, uniter, transformers, PIL.Image
+from uniter.cli.main import main
+assert not main(sys.argv[1:])
+photo, options = {str(album.photos / "1.jpg")!r}, dict(trust_remote_code=True)
+print(uniter.load("user/model").predict("a circle", photo).probabilities["blue"])
+processor = transformers.AutoProcessor.from_pretrained("user/model", **options)
+model = transformers.AutoModelForSequenceClassification.from_pretrained("user/model", **options)
+output = model(**processor(text="a circle", images=PIL.Image.open(photo)))
+print(output.logits.softmax(1)[0, 0].item())
+"""
+    command = [*exporting(album.model("one"), tmp_path / "hf"), "--push_to_hub=user/model"]
+    with local_hub() as hub:
+        done = launch("python", 1, "-c", script, *command, env=environment_for(hub, tmp_path))
+    expected = uniter.load(album.model("one")).predict("a circle", album.photos / "1.jpg")
+    found = list(map(float, done.stdout.split()[-2:]))
+    assert found == pytest.approx([expected.probabilities["blue"]] * 2, abs=1e-5)

@@ -157,3 +157,56 @@ def test_faults_show_before_a_photograph_is_read(refused, album, tmp_path, monke
     assert "not both" in refused(*command(rows), "--txt_db", album.folder / "one_val")
     assert "--delimiter" in refused(*album.from_databases("one", tmp_path / "o"), "--delimiter=;")
     assert not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize("task", ["vqa", "ve", "nlvr2", "retrieval"])
+def test_the_other_tasks_that_read_tables(cli, refused, album, corpus, task, tmp_path):
+    header, label = {
+        "vqa": (("question_id", "image", "question", "answer"), colour),
+        "ve": (HEADER[:3] + HEADER[4:], lambda n: ("entailment", "neutral")[n % 2]),
+        "nlvr2": (("id", "images", "sentence", "label"), lambda n: n % 2),
+        "retrieval": (("id", "image", "caption", "other"), colour),
+    }[task]
+    images = "{0}.jpg;1.jpg" if task == "nlvr2" else "{0}.jpg"
+    rows = [[n, images.format(n), f"a {colour(n)} circle", label(n)] for n in range(30)]
+    table, txt_db, run = (
+        write_table(tmp_path / "t.csv", rows, header),
+        tmp_path / "db",
+        tmp_path / "run",
+    )
+    data = ["--img_db", album.img_db, "--tokenizer", corpus / "train_db/tokenizer"]
+    cli("prepare-task", task, table, *data, "--output_dir", txt_db)
+    keys = ["--model_config", corpus / "micro.json", "--num_train_steps=2", "--n_workers=0"]
+    cli(
+        "finetune",
+        "--task",
+        task,
+        "--train_txt_db",
+        txt_db,
+        "--train_img_db",
+        album.img_db,
+        *keys,
+        "--output_dir",
+        run,
+    )
+    cli(
+        "predict",
+        "--checkpoint",
+        run,
+        "--txt_db",
+        txt_db,
+        *data[:2],
+        "--output_dir",
+        tmp_path / "stored",
+    )
+    cli(*album.from_table(None, tmp_path / "read", table, run))
+    ours, theirs = (read_json(tmp_path / name / "metrics.json") for name in ("read", "stored"))
+    assert ours["labelled"] == 30 and ours["intervals"] == theirs["intervals"]
+    assert ours.get("per_label") == theirs.get("per_label")
+    assert ("per_label" in ours) == (task in ("ve", "nlvr2"))
+
+    export = ["export", "--checkpoint", run, "--output_dir", tmp_path / "hf", "--format"]
+    is_classifier = task in ("vqa", "ve")
+    assert ("SequenceClassification" in cli(*export, "transformers")) == is_classifier
+    if not is_classifier:
+        assert f"as {task} does not give labels" in refused(*export, "onnx", "--overwrite")

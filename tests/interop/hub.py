@@ -7,6 +7,7 @@ import os
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 COMMIT = "a" * 40
 
@@ -35,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.split("?")[0] == "/api/models/user/model" and self.server.created:
             about = {"id": "user/model", "private": self.server.is_private}
             return self.answer(200, json.dumps(about).encode())
-        name = self.path.rpartition("/")[2]
+        name = unquote(self.path).rpartition("/resolve/")[2].partition("/")[2]
         self.server.asked.add(name)
         is_known = "/resolve/" in self.path and name in self.server.files
         self.answer(*((200, self.server.files[name]) if is_known else (404, b"{}")))
@@ -46,7 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", len(content))
         if status == 404 and self.path.startswith("/api/models/"):
-            self.send_header("X-Error-Code", "RepoNotFound")
+            is_there = self.server.created and "/user/model/tree/" in self.path
+            self.send_header("X-Error-Code", "EntryNotFound" if is_there else "RepoNotFound")
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
