@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MOST_WIDTH = 256
+from uniter_model.word_init import first_word_column
+
+_MOST_WIDTH, _FIRST_GAIN = 256, 0.2
 _FIRST_SCALE, _LARGEST_SCALE = 1 / 0.07, 100  # as in CLIP
 
 
@@ -17,6 +19,14 @@ class Pairs(NamedTuple):
     image_ids: Tensor  # (B,), equal for captions of one image
 
 
+def row_means(hidden: Tensor, row_lens: Tensor) -> Tensor:
+    """hidden: (T, H), rows end to end, and then any fillers. row_lens: (B,). Returns (B, H)."""
+    tokens = torch.arange(len(hidden), device=hidden.device)
+    row_of = torch.searchsorted(row_lens.cumsum(0), tokens, right=True)
+    sums = hidden.new_zeros(len(row_lens) + 1, hidden.size(1), dtype=torch.float32)
+    return sums.index_add(0, row_of, hidden.float())[:-1] / row_lens.clamp(min=1)[:, None]
+
+
 class ContrastHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -24,9 +34,17 @@ class ContrastHead(nn.Module):
         self.image = nn.Linear(width, min(width, _MOST_WIDTH), bias=False)
         self.log_scale = nn.Parameter(torch.full((1,), math.log(_FIRST_SCALE)))
 
-    def forward(self, hidden: Tensor, is_image: bool) -> Tensor:
-        """hidden: (B, H), at CLS. Returns unit vectors (B, D) in float32."""
-        return F.normalize((self.image if is_image else self.text)(hidden).float(), dim=1)
+    @torch.no_grad()
+    def start_as_identity(self) -> None:
+        """Compare the words' columns as they are, for an encoder in which those agree already."""
+        rows, width = self.text.weight.shape
+        passing = torch.eye(width)[first_word_column(width) :][:rows]
+        for projection in (self.text, self.image):
+            projection.weight.zero_()[: len(passing)] = _FIRST_GAIN * passing
+
+    def forward(self, means: Tensor, is_image: bool) -> Tensor:
+        """means: (B, H), of `row_means`. Returns unit vectors (B, D) in float32."""
+        return F.normalize((self.image if is_image else self.text)(means).float(), dim=1)
 
     @property
     def scale(self) -> Tensor:

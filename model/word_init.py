@@ -15,6 +15,11 @@ _OFFSETS = (-2, -1, 1, 2)
 _MOST_FACTORS = 128
 
 
+def first_word_column(width: int) -> int:
+    """The columns before it are left to positions."""
+    return width // 4
+
+
 @torch.no_grad()
 def start_words_from_counts(model: UniterModel, head: WordHead, text: Tensor) -> None:
     """text: (N,), the ids of sentences one after another, each between CLS and SEP."""
@@ -25,7 +30,7 @@ def start_words_from_counts(model: UniterModel, head: WordHead, text: Tensor) ->
     ):
         table.weight *= width**-0.5 / model.config.initializer_range
     ids, numbers, counts = text.unique(return_inverse=True, return_counts=True)
-    first = width // 4  # the columns before it are left to positions
+    first = first_word_column(width)
     vectors = _factors(_associations(numbers, counts.double()), width - first)
     words[ids, first:] = (vectors * width**-0.5).to(words.dtype)
 

@@ -18,7 +18,7 @@ from tests.support import (
 )
 from uniter.cli.main import main
 from uniter.evaluation.candidates import best_candidates, reranked
-from uniter_model.contrast import Pairs, contrastive_loss
+from uniter_model.contrast import Pairs, contrastive_loss, row_means
 
 
 def plain_loss(texts, images, ids, scale):
@@ -44,6 +44,13 @@ def test_the_batches_gradients_add_up_to_that_of_one_batch(sizes, seed):
         found = found + contrastive_loss(own, others, inputs[2])[0]
     assert_near(found, expected)
     assert_near(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(0, 3))
+def test_a_rows_mean_leaves_out_other_rows_and_fillers(lens, fillers):
+    hidden = torch.arange(2.0 * (sum(lens) + fillers)).view(-1, 2)
+    expected = [row.mean(0).nan_to_num() for row in hidden[: sum(lens)].split(lens)]
+    assert_near(row_means(hidden, torch.tensor(lens)), torch.stack(expected))
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ _BEFORE_THE_KEY = {
     "embedding_lr_mul": 1.0,
     "branch_from": None,
     "word_init": False,
+    "region_init": False,
     "decay_share": 0.2,
     "muon_precision": "fp32",
     "match_sighted_batches": False,

@@ -140,6 +140,7 @@ class TrainingConfig(MaskingKeys):
     dropout: BelowOne = key("overrides the model config's", 0.1)
     local_init: bool = key("from scratch, start by attending to neighbouring words", False)
     word_init: bool = key("from scratch, start word vectors from counts in the captions", False)
+    region_init: bool = key("from scratch, start words close to the images they describe", False)
     pool_unseen_tokens: bool = key("train tokens absent from the data as one class", False)
 
     itm_neg_prob: Probability = key("share of mismatched pairs in itm", 0.5)

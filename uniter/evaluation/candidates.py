@@ -4,8 +4,8 @@ import numpy as np
 
 from uniter.runtime.loop import EvalJob, Loop
 from uniter_data import Batch, ItmValDataset, Row, RowDataset
-from uniter_data.datasets.base import CLS_ONLY
 from uniter_model import UniterForPretraining
+from uniter_model.contrast import row_means
 
 ITC = "itc"
 
@@ -24,10 +24,8 @@ class _Alone(RowDataset):
     def row(self, index: int, seed: int) -> Row:
         gallery = self._gallery
         if self._is_image:
-            return Row(
-                gallery.framed(()), gallery.image(gallery.listed_images.item(index)), CLS_ONLY
-            )
-        return Row(gallery.framed(gallery.tokens(index)), None, CLS_ONLY)
+            return Row(gallery.framed(()), gallery.image(gallery.listed_images.item(index)))
+        return Row(gallery.framed(gallery.tokens(index)))
 
 
 def similarities(model: UniterForPretraining, gallery: ItmValDataset, loop: Loop) -> np.ndarray:
@@ -35,7 +33,8 @@ def similarities(model: UniterForPretraining, gallery: ItmValDataset, loop: Loop
 
     def job(is_image: bool) -> EvalJob:
         def read(model: UniterForPretraining, batch: Batch) -> dict[str, np.ndarray]:
-            vectors = model.task_heads[ITC](model.uniter.encode(batch), is_image)
+            means = row_means(model.uniter.encode(batch), batch["row_lens"])
+            vectors = model.task_heads[ITC](means, is_image)
             return {"vectors": vectors.cpu().numpy()}
 
         return EvalJob(_Alone(gallery, is_image), model, read)

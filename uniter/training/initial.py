@@ -21,9 +21,9 @@ from uniter.checkpoints.restore import (
 )
 from uniter.config.files import SIZES, read_model_config
 from uniter.config.schema import TrainingConfig
-from uniter.runtime.limits import ModelLimits, evenly_spaced
 from uniter.tasks import Task
 from uniter.tasks.base import predicts_words, trained_parameters
+from uniter.training.counted_starts import init_regions, init_words
 from uniter.training.data import RunData
 from uniter_data import InputError
 from uniter_data.fit import same_extractor
@@ -35,9 +35,6 @@ from uniter_model.layer_wrappers import compile_layers, recompute_layers
 from uniter_model.local_init import attend_to_neighbours
 from uniter_model.pretraining import HEADS, TASK_HEADS
 from uniter_model.weights import IMG_LINEAR, State, part_of, widths_of
-from uniter_model.word_init import start_words_from_counts
-
-_COUNTED_CAPTIONS = 100_000
 
 
 def model_config_of(config: TrainingConfig, start: Checkpoint | None) -> UniterConfig:
@@ -74,7 +71,9 @@ def build_model(
     if start is None and config.local_init:
         attend_to_neighbours(model.uniter)
     if start is None and config.word_init:
-        start_words_from_counts(model.uniter, model.word_head, _training_text(data, model))
+        init_words(model, data)
+    if start is None and config.region_init:
+        init_regions(model, data)
     for txt_db in data.txt_dbs:
         if txt_db.extra_words:
             model.grow_embeddings(txt_db.vocabulary.size + txt_db.extra_words, VCR_TYPES)
@@ -134,21 +133,6 @@ def _head_fits(task: Task, stored: Mapping[str, Any]) -> bool:
         return stored == task.head_settings
     values = ((stored.get(key), task.head_settings[key]) for key in keys)
     return all(old is None or new is None or old == new for old, new in values)
-
-
-def _training_text(data: RunData, model: UniterForPretraining) -> torch.Tensor:
-    """Return the token ids (N,) of evenly spread training captions, one after another."""
-    opened = [source.txt_db for source in data.text_sources if source.training]
-    txt_dbs = list({txt_db.db_dir: txt_db for txt_db in opened}.values())
-    if not (total := sum(map(len, txt_dbs))) or any(db.extra_words for db in txt_dbs):
-        raise InputError("word_init counts words in databases of captions. Leave it out here.")
-    ids: list[int] = []
-    for txt_db in txt_dbs:
-        ModelLimits.of(model).check_text_db(txt_db)
-        for index in evenly_spaced(len(txt_db), 1 + _COUNTED_CAPTIONS * len(txt_db) // total):
-            ids += [txt_db.cls_, *txt_db.tokens(int(index)), txt_db.sep]
-    # A stray id is for the batch that holds it to report, with its caption's name.
-    return torch.tensor(ids).clamp(0, model.config.vocab_size - 1)
 
 
 def _freeze(model: UniterForPretraining, patterns: Sequence[str], data: RunData) -> None:

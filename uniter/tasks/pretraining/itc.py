@@ -11,7 +11,7 @@ from uniter.tasks.traits import Traits
 from uniter_data import Batch, RowDataset
 from uniter_data.datasets.pretraining.itc import ItcDataset
 from uniter_model import UniterConfig, UniterForPretraining
-from uniter_model.contrast import ContrastHead, Pairs, contrastive_loss
+from uniter_model.contrast import ContrastHead, Pairs, contrastive_loss, row_means
 
 
 @register_task("itc")
@@ -25,8 +25,9 @@ class ItcTask(Task):
         return ContrastHead(config.hidden_size)
 
     def shared_values(self, model: UniterForPretraining, batch: Batch) -> Pairs:
-        hidden, head = model.uniter.encode(batch), model.task_heads[self.name]
-        texts, images = head(hidden[::2], is_image=False), head(hidden[1::2], is_image=True)
+        means = row_means(model.uniter.encode(batch), batch["row_lens"])
+        head = model.task_heads[self.name]
+        texts, images = head(means[::2], is_image=False), head(means[1::2], is_image=True)
         return Pairs(texts, images, batch["image_ids"][::2])
 
     def loss(self, model: UniterForPretraining, batch: Batch) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from uniter_data.batching.packing import Row
-from uniter_data.datasets.base import CLS_ONLY, DetectFeatTxtTokDataset
+from uniter_data.datasets.base import DetectFeatTxtTokDataset
 from uniter_data.errors import InputError
 from uniter_data.randomness import derive_seed
 from uniter_data.storage.image_db import DetectFeatLmdb
@@ -35,5 +35,5 @@ class ItcDataset(DetectFeatTxtTokDataset):
             for ids, regions in ((self.tokens(index), None), ((), self.regions(index))):
                 framed = self.framed(ids)
                 extras = image | self.txt_db.row_extras(framed)
-                rows.append(Row(framed, regions, CLS_ONLY, extras=extras))
+                rows.append(Row(framed, regions, extras=extras))
         return rows
