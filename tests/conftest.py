@@ -33,6 +33,10 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ["TRITON_INTERPRET"] = "1"
 # NVIDIA's images allow TF32, which the plain forms that tests compare with must not use.
 torch.backends.cuda.matmul.allow_tf32 = False
+# Under nohup these are ignored, and the processes that tests hang up on would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 OWN_PYTHONPATH = os.environ.get("PYTHONPATH", "")
 
 
