@@ -6,12 +6,11 @@ Usage, where the tutorial's data is prepared: python -m benchmarks.learning [PAR
 
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
 import uniter
-from benchmarks.seeds import DEV, FOIL_MAKER, IMAGES, SEEDS, command, spread, trained
+from benchmarks.seeds import DEV, FOIL_MAKER, IMAGES, SEEDS, command, show, spread, trained
 from uniter.config.commands import Decoding
 from uniter.inference import generate_file as files
 from uniter.inference.runner import Runner
@@ -72,7 +71,7 @@ def match() -> None:
         )
         found.append(read_json_map(output / "metrics.json"))
     for way in ("image_retrieval", "text_retrieval"):
-        _show(f"match, {way}", [{k: m[way][k] for k in ("r1", "r5", "r10")} for m in found])
+        show(f"match, {way}", [{k: m[way][k] for k in ("r1", "r5", "r10")} for m in found])
 
 
 def caption() -> None:
@@ -86,7 +85,7 @@ def caption() -> None:
             _generated(runner, files.caption_prompts(runner, Path(DEV), shuffled), beams)
             for runner in runners
         )
-        _show(f"caption, {name}", map(text_metrics, results), ".1f")
+        show(f"caption, {name}", map(text_metrics, results), ".1f")
 
 
 def nli() -> None:
@@ -101,17 +100,11 @@ def nli() -> None:
         )
         prompts = files.text_prompts(run.model.runner, "nli", Path("snli_dev.tsv"), {})
         found.append(nli_metrics(_generated(run.model.runner, prompts)))
-    _show("nli", found)
+    show("nli", found)
 
 
 def _generated(runner: Runner, prompts: files.Prompts, beams: int = 1) -> list:
     return files.generate_all(runner, prompts, None, Decoding(beams=beams))
-
-
-def _show(name: str, by_seed: Iterable[dict[str, float]], form: str = ".1%") -> None:
-    by_seed = list(by_seed)
-    shown = (f"{key} {spread((each[key] for each in by_seed), form)}" for key in by_seed[0])
-    print(f"{name}: {'; '.join(shown)}", flush=True)
 
 
 PARTS = {part.__name__: part for part in (sprint, fast, best, foils, match, caption, nli)}

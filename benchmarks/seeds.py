@@ -29,3 +29,9 @@ def trained(recipe: str, seed: int) -> Path:
 def spread(values: Iterable[float], form: str = ".1%") -> str:
     values = list(values)
     return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def show(name: str, by_seed: Iterable[dict[str, float]], form: str = ".1%") -> None:
+    by_seed = list(by_seed)
+    shown = (f"{key} {spread((each[key] for each in by_seed), form)}" for key in by_seed[0])
+    print(f"{name}: {'; '.join(shown)}", flush=True)

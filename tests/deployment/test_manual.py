@@ -59,7 +59,9 @@ def test_the_readme(cli, shared, captions, tmp_path):
         labels += [f"{number}{x},{number or 'rex'}.jpg,Is it {x}?,{x}" for x in ("red", "blue")]
     (tmp_path / "captions.csv").write_text("\n".join(table))
     (tmp_path / "labels.csv").write_text("\n".join(labels))
+    (tmp_path / "new.csv").write_text("image,text\nrex.jpg,Is it red?")
     run_page(ROOT / "README.md", cli)
+    assert len(read_lines(tmp_path / "predicted_new/predictions.jsonl")) == 1
     assert read_json(tmp_path / "runs/mine/eval/metrics.json")["image"]["tokens"] > 20
     assert {p["label"] for p in read_lines(tmp_path / "predicted/predictions.jsonl")} <= {
         "red",

@@ -112,7 +112,7 @@ def test_retrieval_finds_candidates_by_their_vectors(
     assert "itc" in refused("eval-retrieval", "--checkpoint", trained, *data, "--rerank", 5)
 
 
-def test_the_recipe_reads_the_readmes_folders(cli, corpus, tmp_path, monkeypatch):
+def test_the_recipes_read_the_readmes_folders(cli, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for name, own in (("txt", "train_db"), ("txt_val", "val_db"), ("img", "img_db")):
@@ -120,4 +120,9 @@ def test_the_recipe_reads_the_readmes_folders(cli, corpus, tmp_path, monkeypatch
     short = "--num_train_steps", 8, "--warmup_steps", 2, "--train_batch_size", 448
     cli("pretrain", "--config", "pretrain-siglip", *short)
     run = tmp_path / "runs/pretrain-siglip"
-    assert {line["task"] for line in logged(run, "val")} == {"mlm", "itc"}
+    assert {line["task"] for line in logged(run)} == {"mlm", "itc"}
+    assert "Starting from runs/pretrain-siglip" in cli(
+        "pretrain", "--config=caption-siglip", *short
+    )
+    cli("pretrain", "--config=pretrain-siglip-base", "--checkpoint", run, *short)
+    assert len(logged(tmp_path / "runs/pretrain-siglip-base", "val")) == 3

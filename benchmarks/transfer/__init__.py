@@ -1,0 +1,1 @@
+"""What pretraining on SigLIP's features gives later tasks."""
