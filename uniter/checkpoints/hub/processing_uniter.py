@@ -62,7 +62,8 @@ class UniterProcessor(ProcessorMixin):
         hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
         settings = json.loads(Path(cached_file(name, PROCESSOR_CONFIG, **hub)).read_bytes())
         bundled = {file: cached_file(name, file, **hub) for file in settings["extractor_files"]}
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
+        is_trusted = options.get("trust_remote_code", False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=is_trusted, **hub)
         return cls(tokenizer, settings, bundled, options.get("device", "cpu"))
 
     def save_pretrained(self, save_directory: Any, **options: Any) -> None:
