@@ -1,9 +1,6 @@
 """A fine-tuned classifier in use: its memory over a long table, and its time in ONNX Runtime."""
 
 import csv
-import os
-import subprocess
-import sys
 from pathlib import Path
 from statistics import median
 
@@ -12,7 +9,7 @@ import torch
 from PIL import Image
 
 import uniter
-from benchmarks.measure import Setting, interleaved, ratio
+from benchmarks.measure import Setting, in_own_process, interleaved, memory_mb, ratio
 from benchmarks.seeds import command
 from uniter.checkpoints.hub.onnx_file import in_onnx_runtime
 from uniter.checkpoints.hub.processing_uniter import UniterProcessor
@@ -25,22 +22,16 @@ _EXTRACTOR = ("--image_size=56",)  # the default one, with few pixels but the us
 
 
 def table_memory(setting: Setting) -> list[str]:
-    """Each row has a label and a photograph of its own. Each size is a command of its own."""
-    run, peaks = _classifier(setting, "tiny"), []
-    for rows in _ROWS:
-        flags = (
-            "--input",
-            _table(setting, rows),
-            "--output_dir",
-            setting.folder / f"predicted-{rows}",
-        )
-        arguments = [sys.executable, "-m", "uniter", "predict", "--checkpoint", run, *flags]
-        process = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        peaks.append(usage.ru_maxrss * 1024 / 1e6)
+    """Each row has a label and a photograph of its own. Each size has a process of its own."""
+    run = _classifier(setting, "tiny")
+    peaks = [in_own_process(_peak, setting, run, _table(setting, rows)) for rows in _ROWS]
     figures = ", ".join(f"{rows:,} rows: {peak:,.0f} MB" for rows, peak in zip(_ROWS, peaks))
     return [f"{figures}; {peaks[1] / peaks[0]:.2f}×"]
+
+
+def _peak(setting: Setting, run: Path, table: Path) -> float:
+    command("predict", "--checkpoint", run, "--input", table, "--output_dir", table.with_suffix(""))
+    return memory_mb("VmHWM")
 
 
 def onnx(setting: Setting) -> list[str]:
