@@ -18,7 +18,13 @@ from uniter_data.storage.json_files import read_json_map, write_json
 
 FRACTIONS, RATES = (0.01, 0.1, 1.0), (1e-4, 5e-4, 2e-3)
 _TITLES = {"referring": "referring expressions", "colours": "colour_qa", "retrieval": "retrieval"}
-_SHARED = "--dropout=0", "--n_workers=0", "--train_batch_size=1280", "--num_train_steps=200"
+_SHARED = (
+    "--dropout=0",
+    "--n_workers=0",
+    "--num_train_steps=200",
+    "--save_steps=200",
+    "--report_to=none",
+)
 _SCRATCH = ("--model_config=tiny-deep",)
 # Retrieval trains on captions, so there a new model gets the recipe's counted start too.
 _COUNTED = "--local_init", "--word_init", "--region_init"
@@ -52,7 +58,9 @@ def _task_flags(task: str) -> tuple[object, ...]:
         "colours": ("--task=classify", "--prompt", PROMPT, "--train_txt_db", TUNED.questions),
         "retrieval": ("--task=itc", "--train_txt_db", TUNED.captions),
     }
-    return *own[task], "--train_img_db", BOXES if task == "referring" else IMAGES
+    # For referring, the batch size counts phrases, and not tokens.
+    images, batch_size = (BOXES, 64) if task == "referring" else (IMAGES, 1280)
+    return *own[task], "--train_img_db", images, "--train_batch_size", batch_size
 
 
 def _score(task: str, run: Path, split: Split) -> float:

@@ -9,6 +9,7 @@ import uniter
 from benchmarks.seeds import SEEDS, command, show
 from benchmarks.transfer.data import (
     DEV,
+    FOLDER,
     GALLERY,
     IMAGES,
     PROMPT,
@@ -126,12 +127,12 @@ def matcher(seed: int) -> Path:
 
 
 def search() -> None:
-    """Among all of dev's 1,000 images. Scoring all pairs is so slow that it gets one seed."""
-    runs = [matcher(seed) for seed in SEEDS]
-    show(
-        "among 1,000", ({f"rerank {k}": recall(run, DEV, 1000, k) for k in (0, 32)} for run in runs)
-    )
-    for rerank in (0, 32, -1):
+    """Among dev's 1,000 images, with one caption each. All pairs are so slow that one seed runs."""
+    run, lines = matcher(SEEDS[0]), Path("flickr8k/Flickr8k.token.txt").read_text().splitlines()
+    (firsts := FOLDER / "firsts.txt").write_text("\n".join(x for x in lines if "#0\t" in x))
+    flags = "--images", DEV.captions.with_suffix(".txt"), "--img_db", IMAGES, "--overwrite"
+    command("prepare-text", firsts, *flags, "--output_dir", Split("firsts").captions)
+    for rerank in (0, 0, 8, 32, -1):  # the first warms up
         started = time.perf_counter()
-        found = recall(runs[0], DEV, 1000, rerank)
+        found = recall(run, Split("firsts"), 1000, rerank)
         print(f"rerank {rerank}: {found:.1%} in {time.perf_counter() - started:.1f} s", flush=True)
