@@ -16,7 +16,7 @@ from benchmarks.transfer.recipe import recall, trained
 from uniter.runs import Run
 from uniter_data.storage.json_files import read_json_map, write_json
 
-FRACTIONS, RATES = (0.01, 0.1, 1.0), (1e-4, 5e-4, 2e-3)
+FRACTIONS, RATES = (0.01, 0.1, 1.0), (2e-5, 1e-4, 5e-4, 2e-3)
 _TITLES = {"referring": "referring expressions", "colours": "colour_qa", "retrieval": "retrieval"}
 _SHARED = (
     "--dropout=0",
@@ -35,6 +35,7 @@ _MIXES = {
     "mlm+itm": ({"mlm": 3, "itm": 1}, 400),
     "mlm+mrfr": ({"mlm": 3, "mrfr": 1}, 400),
 }
+_MIXES_RATES = {"referring": 2e-3, "colours": 1e-4, "retrieval": 1e-4}  # of fine-tuning
 
 
 def scores(
@@ -108,13 +109,12 @@ def curves() -> None:
 
 
 def objective(name: str) -> None:
-    """Short runs, each fine-tuned on a tenth of the labels at the curves' rate."""
+    """Short runs, each fine-tuned on a tenth of the labels."""
     mix, updates = _MIXES[name]
     flags = "--num_train_steps", updates, "--itm_ot_lambda=0"
     runs = [trained(name, REST, seed, *flags, mix=mix) for seed in SEEDS]
-    rates = {task: best_rate(task, pretrained(), 0.1) for task in _TITLES}
     found = (
-        {task: scores(task, run, 0.1, rate, seed)[DEV.name] for task, rate in rates.items()}
+        {task: scores(task, run, 0.1, rate, seed)[DEV.name] for task, rate in _MIXES_RATES.items()}
         for seed, run in zip(SEEDS, runs)
     )
     show(f"{name}, {spread(map(_training_seconds, runs), '.0f')} s", found)
