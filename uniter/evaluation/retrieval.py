@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from uniter.terminal import say, say_table
 from uniter_data import InputError, ItmValDataset
 from uniter_data.datasets.downstream.retrieval import ImagesWithCaptions
 from uniter_model import UniterForPretraining
+from uniter_model.contrast import ContrastHead
 
 _DIRECTIONS = {"image_retrieval": "find the image", "text_retrieval": "find a caption"}
 _ALL_PAIRS = -1
@@ -47,13 +48,16 @@ def evaluate_retrieval(job: RetrievalOptions, engine: Engine) -> None:
     model = restored.model.to(compute.device)
     match = partial(_match_scores, task, model, gallery, loop)
     # By the axis that is searched: a caption's ranking of the images, and an image's of captions.
-    if rerank == _ALL_PAIRS:
+    if ITC not in restored.tasks:
         rankings = [match(None)] * 2
     else:
         rankings = [cosines := similarities(model, gallery, loop)] * 2
         if rerank and np.isfinite(cosines).all():
-            chosen = [best_candidates(cosines, rerank, axis) for axis in (0, 1)]
-            scores = match(chosen[0] | chosen[1])
+            count = max(cosines.shape) if rerank == _ALL_PAIRS else rerank
+            chosen = [best_candidates(cosines, count, axis) for axis in (0, 1)]
+            # Both are logits. Alone, a head that is weaker than the vectors would undo their work.
+            scale = cast(ContrastHead, model.task_heads[ITC]).scale.item()
+            scores = match(chosen[0] | chosen[1]) + scale * cosines
             rankings = [reranked(cosines, scores, is_chosen) for is_chosen in chosen]
     with engine.together():
         if not all(np.isfinite(ranking).all() for ranking in rankings):
@@ -107,7 +111,7 @@ def _report(job: RetrievalOptions, metrics: dict[str, Any], all_images: int) -> 
     save_json(job.output_dir / METRICS, metrics)
     say(f"{metrics['images']:,} of {all_images:,} images, with {metrics['captions']:,} captions")
     if (count := metrics["rerank"]) != _ALL_PAIRS:
-        then = f", and the best {count:,} again by the matching head" if count else " alone"
+        then = f", and the best {count:,} with the matching head too" if count else " alone"
         say(f"Ranked by the vectors of itc{then}.")
     table = ResultTable(
         ["", *(f"recall at {k}" for k in RECALL_AT)],
