@@ -104,7 +104,7 @@ def curves() -> None:
         axes.set(title=title, xlabel="share of the labels", ylabel=f"{measure} (%)", ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    axes.legend(loc="lower right", frameon=False)
+    figure.axes[0].legend(loc="lower right", frameon=False)
     figure.savefig(RUNS / "label_curves.png", dpi=110)
 
 
