@@ -58,7 +58,8 @@ def test_contrast_and_its_retrieval(cli, make_config, corpus, static, tmp_path):
     assert all(2 < line["loss"] < 6 for line in logged(tmp_path / "run", task="itc"))
     data = ["--txt_db", corpus / "val_db", "--img_db", corpus / "img_db", "--max_images", 6]
     flags = ["--rerank", 2, "--precision", "bf16", "--output_dir", tmp_path / "recall"]
-    assert "best 2 again" in cli("eval-retrieval", "--checkpoint", tmp_path / "run", *data, *flags)
+    printed = cli("eval-retrieval", "--checkpoint", tmp_path / "run", *data, *flags)
+    assert "the best 2 with the matching head" in printed
 
 
 @pytest.mark.parametrize("words", [{}, {"snow": "white snow"}], ids=["one length", "two"])
